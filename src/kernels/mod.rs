@@ -10,6 +10,7 @@ mod cpu;
 #[cfg(any(feature = "cuda", test))]
 pub mod gpu;
 mod portable;
+mod projection;
 pub mod quant;
 mod resident;
 mod sampling;
@@ -17,6 +18,7 @@ mod stored;
 mod team;
 mod twins;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use candle_core::{DType, Device, Result, Tensor};
 
 pub use self::card::{Card, NoCard};
 pub use self::portable::narrow::Narrow;
+pub use self::projection::{LowRank, Projection, Weight};
 pub use self::sampling::{Draw, Sampling};
 pub use self::stored::{Encoding, Stored};
 pub use self::twins::{Operation, check};
@@ -50,7 +53,7 @@ impl Precision {
 }
 
 /// A weight `[outputs, inputs]` that is never trained, in whatever layout its kernels prefer.
-pub trait Frozen: Send + Sync {
+pub trait Frozen: Any + Send + Sync {
     /// `x · Wᵀ`
     fn forward(&self, x: &Tensor) -> Result<Tensor>;
     /// `onto + dy · W`
@@ -135,7 +138,7 @@ pub trait Graph {
     fn replay(&self) -> Result<()>;
 }
 
-/// A method with a body is the portable form, which the CPU has no need to improve on.
+/// A method with a body is the portable form.
 pub trait Kernels: Send + Sync {
     fn name(&self) -> &'static str;
     fn device(&self) -> &Device {
@@ -163,6 +166,10 @@ pub trait Kernels: Send + Sync {
     /// `scale · a · b`, in f32.
     fn scaled_matmul(&self, a: &Tensor, b: &Tensor, scale: f64) -> Result<Tensor> {
         self.matmul(a, b, Precision::F32, None)? * scale
+    }
+    /// Each projection of `x`, plus the `residual`.
+    fn project(&self, x: &Tensor, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        projection::in_parts(self, x, projections, residual)
     }
     /// `onto + x`, where `x` has the same shape or is one row.
     fn add(&self, onto: Tensor, x: &Tensor) -> Result<Tensor>;

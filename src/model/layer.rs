@@ -49,14 +49,15 @@ pub struct Mixed {
 impl Layer {
     pub fn project(&self, Context { net, pass, rotation }: Context, x: &Tensor) -> Result<Projected> {
         let x = self.input_layernorm.forward(net, x)?;
-        let rotated = |projection: &Linear, norm: &Option<Norm>| {
-            let raw = projection.forward(net, &x, pass.dropout())?;
+        let [queries, keys, values] =
+            Linear::forward([&self.q_proj, &self.k_proj, &self.v_proj], net, (&x, pass.dropout()), None)?;
+        let rotated = |raw: Tensor, norm: &Option<Norm>| {
             let (heads, raw) = if let Some(norm) = norm { (norm.forward(net, &raw)?, Some(raw)) } else { (raw, None) };
             Ok::<_, candle_core::Error>((net.kernels().rope(heads, rotation, false)?, raw))
         };
-        let (queries, raw_queries) = rotated(&self.q_proj, &self.q_norm)?;
-        let (keys, raw_keys) = rotated(&self.k_proj, &self.k_norm)?;
-        let values = self.v_proj.forward(net, &x, pass.dropout())?;
+        let (queries, raw_queries) = rotated(queries, &self.q_norm)?;
+        let (keys, raw_keys) = rotated(keys, &self.k_norm)?;
+
         Ok(Projected { queries, kv: Kv { keys, values }, unnormalized: [raw_queries, raw_keys] })
     }
 
@@ -84,16 +85,16 @@ impl Layer {
 
     /// The second half up to its last projection, which the backward pass does not need repeated.
     pub fn mix(&self, Context { net, pass, .. }: Context, x: &Tensor, attended: &Tensor) -> Result<Mixed> {
-        let middle = net.kernels().add(self.o_proj.forward(net, attended, pass.dropout())?, x)?;
+        let [middle] = Linear::forward([&self.o_proj], net, (attended, pass.dropout()), Some(x))?;
         let normalized = self.post_attention_layernorm.forward(net, &middle)?;
-        let gate = self.gate_proj.forward(net, &normalized, pass.dropout())?;
-        let up = self.up_proj.forward(net, &normalized, pass.dropout())?;
+        let [gate, up] = Linear::forward([&self.gate_proj, &self.up_proj], net, (&normalized, pass.dropout()), None)?;
         Ok(Mixed { middle, gate, up })
     }
 
     pub fn output(&self, Context { net, pass, .. }: Context, mixed: &Mixed) -> Result<Tensor> {
         let activated = net.kernels().swiglu(&mixed.gate, &mixed.up)?;
-        net.kernels().add(self.down_proj.forward(net, &activated, pass.dropout())?, &mixed.middle)
+        let [y] = Linear::forward([&self.down_proj], net, (&activated, pass.dropout()), Some(&mixed.middle))?;
+        Ok(y)
     }
 
     /// Returns the gradients of the residual stream before attention, and of `attended`.

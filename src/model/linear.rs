@@ -3,9 +3,8 @@
 use candle_core::{Result, Tensor};
 
 use super::decoder::Net;
-
 use super::params::{Grads, ParamId};
-use crate::kernels::{Frozen, Precision};
+use crate::kernels::{Frozen, LowRank, Precision, Projection, Weight};
 use crate::seed::Seed;
 
 /// `[outputs, inputs]`
@@ -15,11 +14,15 @@ pub enum Matrix {
 }
 
 impl Matrix {
-    pub fn forward(&self, net: Net, x: &Tensor) -> Result<Tensor> {
+    fn get<'a>(&'a self, net: Net<'a>) -> Weight<'a> {
         match self {
-            Self::Frozen(weight) => weight.forward(x),
-            Self::Trained(id) => net.kernels().matmul(x, &net.params[*id].t()?, net.decoder.precision, None),
+            Self::Frozen(weight) => Weight::Frozen(&**weight),
+            Self::Trained(id) => Weight::Trained(&net.params[*id], net.decoder.precision),
         }
+    }
+
+    pub fn forward(&self, net: Net, x: &Tensor) -> Result<Tensor> {
+        self.get(net).forward(net.kernels(), x)
     }
 
     /// Returns `onto` plus the gradient of `x`.
@@ -105,16 +108,12 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// The dropout mask, the masked input, and its scaled projection onto the rank.
-    fn down(&self, net: Net, x: &Tensor, tokens: Option<&[Seed]>) -> Result<(Option<Tensor>, Tensor, Tensor)> {
-        let mask = tokens.filter(|_| self.dropout > 0.0).map(|tokens| {
-            let seeds = Vec::from_iter(tokens.iter().map(|token| token.at(self.a.0)));
-            net.kernels().dropout_mask(&seeds, x.dim(1)?, self.dropout)
-        });
-        let mask = mask.transpose()?;
-        let x = mask.as_ref().map_or_else(|| Ok(x.clone()), |mask| x * mask)?;
-        let low = net.kernels().scaled_matmul(&x, &net.params[self.a].t()?, self.scale)?;
-        Ok((mask, x, low))
+    /// Under dropout, the mask and the masked input.
+    fn masked(&self, net: Net, x: &Tensor, tokens: Option<&[Seed]>) -> Result<Option<(Tensor, Tensor)>> {
+        let Some(tokens) = tokens.filter(|_| self.dropout > 0.0) else { return Ok(None) };
+        let seeds = Vec::from_iter(tokens.iter().map(|token| token.at(self.a.0)));
+        let mask = net.kernels().dropout_mask(&seeds, x.dim(1)?, self.dropout)?;
+        (x * &mask).map(|masked| Some((mask, masked)))
     }
 }
 
@@ -125,14 +124,23 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// `tokens` seeds the dropout. Without it there is none.
-    pub fn forward(&self, net: Net, x: &Tensor, tokens: Option<&[Seed]>) -> Result<Tensor> {
-        let mut y = self.weight.forward(net, x)?;
-        if let Some(bias) = &self.bias {
-            y = net.kernels().add(y, bias.get(net))?;
-        }
-        let Some(adapter) = self.adapter.as_ref().filter(|_| !net.params.0.is_empty()) else { return Ok(y) };
-        net.kernels().matmul(&adapter.down(net, x, tokens)?.2, &net.params[adapter.b].t()?, Precision::F32, Some(y))
+    /// Each layer's output, plus the `residual`. `tokens` seeds the dropout. Without it there is none.
+    pub fn forward<const N: usize>(
+        layers: [&Self; N],
+        net: Net,
+        (x, tokens): (&Tensor, Option<&[Seed]>),
+        residual: Option<&Tensor>,
+    ) -> Result<[Tensor; N]> {
+        let low_rank = |adapter: &Adapter| -> Result<_> {
+            let masked = adapter.masked(net, x, tokens)?.map(|(_, masked)| masked);
+            Ok(LowRank { a: &net.params[adapter.a], b: &net.params[adapter.b], scale: adapter.scale, masked })
+        };
+        let projections = layers.into_iter().map(|Self { weight, bias, adapter }| {
+            let adapter = adapter.as_ref().filter(|_| !net.params.0.is_empty()).map(low_rank).transpose()?;
+            Ok(Projection { weight: weight.get(net), bias: bias.as_ref().map(|bias| bias.get(net)), adapter })
+        });
+        let outputs = net.kernels().project(x, &projections.collect::<Result<Vec<_>>>()?, residual)?;
+        Ok(outputs.try_into().expect("each projection has an output"))
     }
 
     /// Returns `onto` plus the gradient of `x`.
@@ -148,10 +156,12 @@ impl Linear {
         self.bias.iter().try_for_each(|bias| bias.accumulate(net, grads, || Ok(dy.clone())))?;
         let Some(adapter) = &self.adapter else { return Ok(dx) };
         let matmul = |a: &Tensor, b: &Tensor, onto| net.kernels().matmul(a, b, Precision::F32, onto);
-        let (mask, x, low) = adapter.down(net, x, tokens)?;
+        let (mask, masked) = adapter.masked(net, x, tokens)?.unzip();
+        let x = masked.as_ref().unwrap_or(x);
+        let low = net.kernels().scaled_matmul(x, &net.params[adapter.a].t()?, adapter.scale)?;
         let d_low = net.kernels().scaled_matmul(dy, &net.params[adapter.b], adapter.scale)?;
         grads.update(adapter.b, |sum| matmul(&dy.t()?, &low, sum))?;
-        grads.update(adapter.a, |sum| matmul(&d_low.t()?, &x, sum))?;
+        grads.update(adapter.a, |sum| matmul(&d_low.t()?, x, sum))?;
         match mask {
             Some(mask) => net.kernels().add(dx, &(matmul(&d_low, &net.params[adapter.a], None)? * mask)?),
             None => matmul(&d_low, &net.params[adapter.a], Some(dx)),

@@ -13,7 +13,7 @@ use crate::kernels::{Precision, team};
 /// A block of the right operand is at most this deep and wide, which keeps it in a 512 KiB L2 cache.
 const BLOCK_DEPTH: usize = 768;
 const BLOCK_COLS: usize = 96;
-/// With few rows, one panel of this many words is made at a time, and stays in L1.
+/// With few rows, this many words of panels are made at a time, and stay in L1.
 const FEW_ROWS_PANEL_WORDS: usize = 4096;
 /// Blocks start at multiples of this, so they never split a bf16 pair or an NF4 block.
 const DEPTH_ALIGN: usize = 64;
@@ -72,39 +72,36 @@ thread_local! {
     static PREPARED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// `onto + left · right`
-pub fn product(
-    isa: Isa,
-    left: &Tensor,
-    right: &dyn Source,
-    precision: Precision,
-    onto: Option<Tensor>,
-) -> Result<Tensor> {
-    let left = Floats::strided(left)?;
-    let left = left.view()?;
-    let (depth, cols) = right.shape();
-    if left.cols != depth || onto.as_ref().is_some_and(|onto| onto.dims() != [left.rows, cols]) {
-        bail!("cannot multiply [{}, {}] by [{depth}, {cols}]", left.rows, left.cols)
-    }
-    let job = Job { isa, right, precision };
-    if let Some(onto) = onto {
-        view::edit(&onto, |out| {
-            job.run(left, Out::new(out, left.rows, cols), true);
-            Ok(())
-        })?;
-        return Ok(onto);
-    }
-    // SAFETY: the tiles cover the result.
-    unsafe { view::fresh((left.rows, cols), |out| job.run(left, Out::blank(out, left.rows, cols), false)) }
+/// Lends this thread's buffer for a left operand.
+pub fn with_buffer<R>(words: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
+    PREPARED.with_borrow_mut(|buffer| {
+        if buffer.len() < words {
+            *buffer = Vec::new();
+            buffer.resize(words, 0.0);
+        }
+        work(&mut buffer[..words])
+    })
 }
 
-struct Job<'a> {
-    isa: Isa,
-    right: &'a dyn Source,
-    precision: Precision,
+pub fn threads_for(multiply_adds: usize) -> usize {
+    if multiply_adds < PARALLEL_WORK { 1 } else { team::size() }
 }
 
-impl Job<'_> {
+pub fn share<T: Send>(threads: usize, tasks: Vec<T>, run: impl Fn(T) + Sync) {
+    match threads {
+        1 => tasks.into_iter().for_each(run),
+        _ => team::each(tasks.into_iter(), run),
+    }
+}
+
+/// How a product is computed.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub isa: Isa,
+    pub precision: Precision,
+}
+
+impl Job {
     fn pairing(&self) -> Option<&Pairing> {
         self.isa.pairing.filter(|_| self.precision == Precision::Bf16)
     }
@@ -113,36 +110,55 @@ impl Job<'_> {
         self.pairing().is_some()
     }
 
-    fn run(&self, left: View, out: Out, accumulate: bool) {
-        let streamed = self.streamed(left);
-        if streamed.is_some() || left.col_step == 1 && self.precision == Precision::F32 {
-            return self.share(left, streamed, out, accumulate);
+    /// `onto + left · right`
+    pub fn product(&self, left: &Tensor, right: &dyn Source, onto: Option<Tensor>) -> Result<Tensor> {
+        let left = Floats::strided(left)?;
+        let left = left.view()?;
+        let (depth, cols) = right.shape();
+        if left.cols != depth || onto.as_ref().is_some_and(|onto| onto.dims() != [left.rows, cols]) {
+            bail!("cannot multiply [{}, {}] by [{depth}, {cols}]", left.rows, left.cols)
         }
-        PREPARED.with_borrow_mut(|buffer| self.share(self.prepare(left, buffer), None, out, accumulate));
+        if let Some(onto) = onto {
+            view::edit(&onto, |out| {
+                self.run(left, right, Out::new(out, left.rows, cols), true);
+                Ok(())
+            })?;
+            return Ok(onto);
+        }
+        // SAFETY: the tiles cover the result.
+        unsafe { view::fresh((left.rows, cols), |out| self.run(left, right, Out::blank(out, left.rows, cols), false)) }
     }
 
-    fn share(&self, left: View, streamed: Option<View>, out: Out, accumulate: bool) {
-        let (rows, (depth, cols)) = (left.rows, self.right.shape());
-        let threads = if rows * depth * cols < PARALLEL_WORK { 1 } else { team::size() };
+    fn run(&self, left: View, right: &dyn Source, out: Out, accumulate: bool) {
+        const BAND: usize = 16;
+        let (rows, (depth, cols), streamed) = (left.rows, right.shape(), self.streamed(left, right));
+        let threads = threads_for(rows * depth * cols);
         let (task_rows, task_cols) = self.task_shape(rows, cols, threads);
-        let task = |(rows, cols, out): (Range<usize>, Range<usize>, Out)| {
-            let left = left.part(rows, 0..left.cols);
-            match streamed {
-                Some(right) => self.stream(left, right.part(0..depth, cols), out, accumulate),
-                None => self.run_task(left, cols, out, accumulate),
-            }
+        let multiply = |left: View| {
+            share(threads, out.grid(task_rows, task_cols), |(rows, cols, out)| {
+                let left = left.part(rows, 0..left.cols);
+                match streamed {
+                    Some(right) => self.stream(left, right.part(0..depth, cols), out, accumulate),
+                    None => self.run_task(left, right, cols, out, accumulate),
+                }
+            });
         };
-        match threads {
-            1 => out.grid(task_rows, task_cols).into_iter().for_each(task),
-            _ => team::each(out.grid(task_rows, task_cols).into_iter(), task),
+        if streamed.is_some() || self.takes_as_it_is(left) {
+            return multiply(left);
         }
+        let words = self.words(depth);
+        with_buffer(rows * words, |buffer| {
+            team::each(buffer.chunks_mut(BAND * words).enumerate(), |(band, out)| {
+                self.prepare_rows(left.part(band * BAND..band * BAND + out.len() / words, 0..depth), out);
+            });
+            multiply(View::new(buffer, rows, words));
+        });
     }
 
     /// The right operand, if this is `aᵀ · b` with one side narrow, as an adapter's gradients are.
     /// Repacking the wide side would cost more than the product, so both are read where they lie.
-    fn streamed(&self, left: View) -> Option<View<'_>> {
-        let right =
-            self.right.view().filter(|right| right.col_step == 1 && right.cols.is_multiple_of(self.isa.width))?;
+    fn streamed<'r>(&self, left: View, right: &'r dyn Source) -> Option<View<'r>> {
+        let right = right.view().filter(|right| right.col_step == 1 && right.cols.is_multiple_of(self.isa.width))?;
         (self.precision == Precision::F32 && left.col_step != 1 && left.rows.min(right.cols) <= FEW_ROWS)
             .then_some(right)
     }
@@ -154,41 +170,42 @@ impl Job<'_> {
         }
     }
 
-    /// The left operand with contiguous rows, rounded or paired as the tiles need it.
-    fn prepare<'b>(&self, left: View, buffer: &'b mut Vec<f32>) -> View<'b> {
-        const BAND: usize = 16;
-        let words = if self.is_paired() { left.cols.div_ceil(2) } else { left.cols };
-        if buffer.len() < left.rows * words {
-            *buffer = Vec::new();
-            buffer.resize(left.rows * words, 0.0);
+    /// Whether a left operand needs no preparing.
+    pub fn takes_as_it_is(&self, left: View) -> bool {
+        left.col_step == 1 && self.precision == Precision::F32
+    }
+
+    /// The words in a prepared row.
+    pub fn words(&self, depth: usize) -> usize {
+        if self.is_paired() { depth.div_ceil(2) } else { depth }
+    }
+
+    /// Makes rows of a left operand contiguous, and rounds or pairs them as the tiles need it.
+    pub fn prepare_rows(&self, from: View, out: &mut [f32]) {
+        let words = self.words(from.cols);
+        // SAFETY: on x86 an `Isa` implies AVX2, and whatever its pairing needs.
+        unsafe {
+            let Some(pairing) = self.pairing() else {
+                convert::copy(from, out, words);
+                if self.precision == Precision::Bf16 {
+                    convert::round_to_bf16(out);
+                }
+                return;
+            };
+            let mut copied = Vec::new();
+            let from = if from.col_step == 1 {
+                from
+            } else {
+                copied.resize(from.rows * from.cols, 0.0);
+                convert::copy(from, &mut copied, from.cols);
+                View::new(&copied, from.rows, from.cols)
+            };
+            out.chunks_mut(words).enumerate().for_each(|(row, out)| (pairing.neighbours)(from.row(row), out));
         }
-        team::each(buffer[..left.rows * words].chunks_mut(BAND * words).enumerate(), |(band, out)| {
-            let from = left.part(band * BAND..band * BAND + out.len() / words, 0..left.cols);
-            // SAFETY: on x86 an `Isa` implies AVX2, and whatever its pairing needs.
-            unsafe {
-                let Some(pairing) = self.pairing() else {
-                    convert::copy(from, out, words);
-                    if self.precision == Precision::Bf16 {
-                        convert::round_to_bf16(out);
-                    }
-                    return;
-                };
-                let mut copied = Vec::new();
-                let from = if from.col_step == 1 {
-                    from
-                } else {
-                    copied.resize(from.rows * from.cols, 0.0);
-                    convert::copy(from, &mut copied, from.cols);
-                    View::new(&copied, from.rows, from.cols)
-                };
-                out.chunks_mut(words).enumerate().for_each(|(row, out)| (pairing.neighbours)(from.row(row), out));
-            }
-        });
-        View::new(buffer, left.rows, words)
     }
 
     /// Equal tasks, as many as a multiple of `threads`. Rows are split only when panels run out.
-    fn task_shape(&self, rows: usize, cols: usize, threads: usize) -> (usize, usize) {
+    pub fn task_shape(&self, rows: usize, cols: usize, threads: usize) -> (usize, usize) {
         let panels = cols.div_ceil(self.isa.width);
         let most = if rows <= FEW_ROWS { 16 * BLOCK_COLS } else { BLOCK_COLS } / self.isa.width;
         let task_panels = panels.div_ceil(panels.div_ceil(most).next_multiple_of(threads));
@@ -196,13 +213,17 @@ impl Job<'_> {
         (rows.div_ceil(row_parts).next_multiple_of(self.isa.rows), task_panels * self.isa.width)
     }
 
-    fn run_task(&self, left: View, cols: Range<usize>, mut out: Out, accumulate: bool) {
-        let (depth, width, few) = (self.right.shape().0, self.isa.width, left.rows <= FEW_ROWS);
-        let ready = self.right.pairs(0, cols.start).is_some();
+    /// Some columns of a product, on this thread. `left` is prepared.
+    pub fn run_task(&self, left: View, source: &dyn Source, cols: Range<usize>, mut out: Out, accumulate: bool) {
+        let (depth, width, few) = (source.shape().0, self.isa.width, left.rows <= FEW_ROWS);
+        let ready = source.pairs(0, cols.start).is_some();
         let (block_depth, block_cols) = match (ready, few) {
             (true, true) => (depth, cols.len()),
             (true, false) => (2 * BLOCK_DEPTH, cols.len()),
-            (false, true) => ((FEW_ROWS_PANEL_WORDS << usize::from(self.is_paired())) / width, width),
+            (false, true) => {
+                let steps = (FEW_ROWS_PANEL_WORDS << usize::from(self.is_paired())) / width;
+                (steps, (steps / depth.next_multiple_of(2)).max(1) * width)
+            }
             (false, false) => (BLOCK_DEPTH, BLOCK_COLS),
         };
         let block_depth = depth.div_ceil(depth.div_ceil(block_depth)).next_multiple_of(DEPTH_ALIGN);
@@ -210,10 +231,12 @@ impl Job<'_> {
             for block in spans(cols.clone(), block_cols) {
                 let mut out = out.part(0..left.rows, block.start - cols.start..block.end - cols.start);
                 for steps in spans(0..depth, block_depth) {
-                    let right = match self.right.pairs(steps.start, block.start) {
+                    let right = match source.pairs(steps.start, block.start) {
                         Some(right) if self.is_paired() => Right { words: Words::Pairs, ..right },
                         Some(right) => right,
-                        None => self.make_panels(steps.clone(), block.clone(), bytemuck::cast_slice_mut(scratch)),
+                        None => {
+                            self.make_panels(source, steps.clone(), block.clone(), bytemuck::cast_slice_mut(scratch))
+                        }
                     };
                     let words = if self.is_paired() { steps.start / 2..steps.end.div_ceil(2) } else { steps.clone() };
                     self.isa.multiply(left.part(0..left.rows, words), right, &mut out, accumulate || steps.start > 0);
@@ -222,7 +245,13 @@ impl Job<'_> {
         });
     }
 
-    fn make_panels<'s>(&self, steps: Range<usize>, cols: Range<usize>, scratch: &'s mut [f32]) -> Right<'s> {
+    fn make_panels<'s>(
+        &self,
+        source: &dyn Source,
+        steps: Range<usize>,
+        cols: Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> Right<'s> {
         let width = self.isa.width;
         let (block, spare) = scratch.split_at_mut(BLOCK_DEPTH * BLOCK_COLS);
         let panel_step = width * if self.is_paired() { steps.len().div_ceil(2) } else { steps.len() };
@@ -230,13 +259,13 @@ impl Job<'_> {
             // SAFETY: on x86 an `Isa` implies AVX2.
             unsafe {
                 if !self.is_paired() {
-                    self.right.fill(steps.clone(), col, width, panel);
+                    source.fill(steps.clone(), col, width, panel);
                     if self.precision == Precision::Bf16 {
                         convert::round_to_bf16(panel);
                     }
-                } else if !self.right.fill_pairs(steps.clone(), col, panel) {
+                } else if !source.fill_pairs(steps.clone(), col, panel) {
                     let floats = &mut spare[..steps.len() * width];
-                    self.right.fill(steps.clone(), col, width, floats);
+                    source.fill(steps.clone(), col, width, floats);
                     convert::pair_steps(floats, width, panel);
                 }
             }

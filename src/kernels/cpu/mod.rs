@@ -14,6 +14,7 @@ mod gemm;
 mod math;
 mod packed;
 mod pages;
+mod projection;
 mod rows;
 mod shelf;
 mod tile;
@@ -25,9 +26,10 @@ use candle_core::{D, DType, Result, Tensor};
 
 use self::tile::Isa;
 use self::view::{Floats, edit, fresh};
+use super::projection::{frozen_as, in_parts};
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Stored,
-    TokenStats,
+    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Projection, Rotation, Sampling,
+    Stored, TokenStats,
 };
 
 pub struct Cpu(Isa);
@@ -66,7 +68,14 @@ impl Kernels for Cpu {
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, precision: Precision, onto: Option<Tensor>) -> Result<Tensor> {
-        gemm::product(self.0, a, &Floats::strided(b)?.view()?, precision, onto)
+        gemm::Job { isa: self.0, precision }.product(a, &Floats::strided(b)?.view()?, onto)
+    }
+
+    fn project(&self, x: &Tensor, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        match frozen_as::<packed::Packed>(projections) {
+            Some(weights) => projection::project(x, &weights, projections, residual),
+            None => in_parts(self, x, projections, residual),
+        }
     }
 
     fn add(&self, onto: Tensor, x: &Tensor) -> Result<Tensor> {

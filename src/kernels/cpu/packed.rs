@@ -8,7 +8,7 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor};
 use rayon::prelude::*;
 
-use super::gemm::{self, Source};
+use super::gemm::{Job, Source};
 use super::pages::Stretch;
 use super::tile::{Isa, MAX_WIDTH, Right, Words};
 use super::view::{View, spans};
@@ -20,8 +20,7 @@ use crate::kernels::{Encoding, Frozen, Precision, Stored};
 const AHEAD: usize = 2048;
 
 pub struct Packed {
-    isa: Isa,
-    precision: Precision,
+    pub job: Job,
     rows: usize,
     cols: usize,
     encoding: Encoding,
@@ -49,18 +48,25 @@ impl Packed {
                     unsafe { convert::copy(View::new(words, bytes.len() / row_bytes, row_words).t(), panel, width) }
                 },
             );
-        Ok(Self { isa, precision, rows: stored.rows, cols: stored.cols, encoding: stored.encoding, panels, row_words })
+        Ok(Self {
+            job: Job { isa, precision },
+            rows: stored.rows,
+            cols: stored.cols,
+            encoding: stored.encoding,
+            panels,
+            row_words,
+        })
     }
 
     /// The words from `word` on, in the panel that starts at `row`.
     fn words(&self, row: usize, word: usize) -> &[f32] {
-        &self.panels.words()[row * self.row_words + word * self.isa.width..]
+        &self.panels.words()[row * self.row_words + word * self.job.isa.width..]
     }
 
     /// Writes `out[col][width]` for the panel that starts at `row`. `cols` starts on a word.
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
     fn expand(&self, row: usize, cols: Range<usize>, out: &mut [f32]) {
-        let width = self.isa.width;
+        let width = self.job.isa.width;
         let per_word = 32 / self.encoding.bits();
         let words = |col: usize| self.words(row, col / per_word);
         let out = &mut out[..cols.len() * width];
@@ -96,7 +102,7 @@ impl Packed {
     #[inline(always)]
     fn nf4_scales(&self, all: &Nf4Scales, row: usize, col: usize) -> [f32; MAX_WIDTH] {
         let (mut scales, row_blocks) = ([0.0; MAX_WIDTH], self.cols / NF4_BLOCK);
-        for (row, scale) in (row..self.rows).zip(&mut scales[..self.isa.width]) {
+        for (row, scale) in (row..self.rows).zip(&mut scales[..self.job.isa.width]) {
             *scale = all.get(row * row_blocks + col / NF4_BLOCK);
         }
         scales
@@ -104,7 +110,7 @@ impl Packed {
 
     /// As [`Self::expand`], in pairs. Returns whether the encoding has a way to those.
     fn expand_pairs(&self, row: usize, cols: Range<usize>, out: &mut [f32]) -> bool {
-        let (Encoding::Nf4(all), Some(expand)) = (&self.encoding, self.isa.pairing.and_then(|pairing| pairing.nf4))
+        let (Encoding::Nf4(all), Some(expand)) = (&self.encoding, self.job.isa.pairing.and_then(|pairing| pairing.nf4))
         else {
             return false;
         };
@@ -142,7 +148,7 @@ fn unpack<const PER_WORD: usize>(
 }
 
 /// `Wᵀ`, which is how the panels lie.
-struct Forward<'a>(&'a Packed);
+pub struct Forward<'a>(pub &'a Packed);
 
 impl Source for Forward<'_> {
     fn shape(&self) -> (usize, usize) {
@@ -159,7 +165,7 @@ impl Source for Forward<'_> {
     }
 
     fn pairs(&self, depth: usize, col: usize) -> Option<Right<'_>> {
-        let Packed { isa, encoding, cols, row_words, .. } = self.0;
+        let Packed { job: Job { isa, .. }, encoding, cols, row_words, .. } = self.0;
         (matches!(encoding, Encoding::Bf16) && cols.is_multiple_of(2)).then(|| Right {
             data: self.0.words(col, depth / 2),
             words: Words::RightPairs,
@@ -192,7 +198,7 @@ impl Source for Backward<'_> {
     fn fill_pairs(&self, depth: Range<usize>, col: usize, out: &mut [f32]) -> bool {
         let Self(packed) = self;
         let is_whole = packed.rows.is_multiple_of(MAX_WIDTH) && packed.cols.is_multiple_of(MAX_WIDTH);
-        let Some(pairing) = packed.isa.pairing.filter(|_| is_whole) else { return false };
+        let Some(pairing) = packed.job.isa.pairing.filter(|_| is_whole) else { return false };
         let mut expanded = [0.0; 512];
         for (row, out) in depth.step_by(MAX_WIDTH).zip(out.as_chunks_mut().0) {
             let square = if let Encoding::Bf16 = packed.encoding {
@@ -215,15 +221,15 @@ impl Source for Backward<'_> {
 
 impl Frozen for Packed {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        gemm::product(self.isa, x, &Forward(self), self.precision, None)
+        self.job.product(x, &Forward(self), None)
     }
 
     fn backward(&self, dy: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {
-        gemm::product(self.isa, dy, &Backward(self), self.precision, onto)
+        self.job.product(dy, &Backward(self), onto)
     }
 
     fn rows(&self, ids: &[u32]) -> Result<Tensor> {
-        let width = self.isa.width;
+        let width = self.job.isa.width;
         let mut values = vec![0.0; ids.len() * self.cols];
         for (&id, out) in ids.iter().zip(values.chunks_mut(self.cols)) {
             let (row, lane) = (id as usize, id as usize % width);

@@ -86,6 +86,22 @@ impl<'a> Out<'a> {
         self.alias(rows, cols)
     }
 
+    /// The whole block, for a call that consumes it.
+    pub fn again(&mut self) -> Out<'_> {
+        self.alias(0..self.rows, 0..self.cols)
+    }
+
+    /// Adds rows that lie `row_step` apart.
+    ///
+    /// # Safety
+    /// The block has been written.
+    pub unsafe fn add(&mut self, values: &[f32], row_step: usize) {
+        for row in 0..self.rows {
+            let cells = unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.row_step), self.cols) };
+            cells.iter_mut().zip(&values[row * row_step..][..self.cols]).for_each(|(cell, value)| *cell += value);
+        }
+    }
+
     /// Cuts the block into disjoint ones of at most `rows` by `cols`, each with its position.
     pub fn grid(self, rows: usize, cols: usize) -> Vec<(Range<usize>, Range<usize>, Out<'a>)> {
         let cells = spans(0..self.rows, rows).flat_map(|r| spans(0..self.cols, cols).map(move |c| (r.clone(), c)));
@@ -113,6 +129,20 @@ pub unsafe fn fresh<T: WithDType>(
     write(&mut values.spare_capacity_mut()[..shape.elem_count()]);
     unsafe { values.set_len(shape.elem_count()) };
     Tensor::from_vec(values, shape, &Device::Cpu)
+}
+
+/// As [`fresh`], for matrices of several widths.
+///
+/// # Safety
+/// `write` must write every value.
+pub unsafe fn fresh_matrices(rows: usize, widths: &[usize], write: impl FnOnce(Vec<Out>)) -> Result<Vec<Tensor>> {
+    let mut all = Vec::from_iter(widths.iter().map(|&cols| (Vec::with_capacity(rows * cols), cols)));
+    write(all.iter_mut().map(|(values, cols)| Out::blank(values.spare_capacity_mut(), rows, *cols)).collect());
+    let finish = |(mut values, cols): (Vec<f32>, usize)| {
+        unsafe { values.set_len(rows * cols) };
+        Tensor::from_vec(values, (rows, cols), &Device::Cpu)
+    };
+    all.into_iter().map(finish).collect()
 }
 
 /// Values that tasks write side by side, in a pattern that `chunks_mut` cannot express.

@@ -10,6 +10,7 @@ mod driver;
 pub mod emulator;
 mod launch;
 mod products;
+mod projection;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -19,12 +20,13 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use self::driver::{Driver, THREADS};
 use self::launch::{Argument, arguments};
 use super::portable::{self, Portable};
+use super::projection::{frozen_as, in_parts};
 use super::quant::{SIGNED, UNSIGNED};
 use super::resident::Resident;
 use super::twins::{self, Operation};
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Narrow, Precision, Rotation,
-    Sampling, Segment, Stored, TokenStats,
+    AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Narrow, Precision,
+    Projection, Rotation, Sampling, Segment, Stored, TokenStats,
 };
 use crate::seed::Seed;
 
@@ -126,6 +128,14 @@ impl Kernels for Gpu {
     fn scaled_matmul(&self, a: &Tensor, b: &Tensor, scale: f64) -> Result<Tensor> {
         unless_portable!(self, Products, scaled_matmul(a, b, scale));
         self.product((a, b), scale as f32, Precision::F32, None)
+    }
+
+    fn project(&self, x: &Tensor, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let is_sound = !self.replaced().contains_key(&Operation::Projections);
+        match frozen_as::<products::Weight>(projections).filter(|_| is_sound) {
+            Some(weights) => self.project_frozen(x, &weights, projections, residual),
+            None => in_parts(self, x, projections, residual),
+        }
     }
 
     fn add(&self, onto: Tensor, x: &Tensor) -> Result<Tensor> {

@@ -2,7 +2,10 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::kernels::{AdamStep, Attention, Draw, Kernels, Kv, Narrow, Precision, Rotation, Sampling, Segment, Stored};
+use crate::kernels::{
+    AdamStep, Attention, Draw, Kernels, Kv, LowRank, Narrow, Precision, Projection, Rotation, Sampling, Segment,
+    Stored, Weight,
+};
 use crate::seed::Seed;
 
 pub type Results = Result<Vec<Tensor>>;
@@ -67,6 +70,39 @@ impl On<'_> {
         ];
         for (left, right) in lefts.iter().flat_map(|left| rights.iter().map(move |right| (left, right))) {
             results.push(self.0.matmul(left, right, precision, None)?);
+        }
+        Ok(results)
+    }
+
+    /// Three layers that share their input and have different terms, and then one with a residual.
+    pub fn projections(
+        self,
+        [rows, inputs, outputs, rank]: [usize; 4],
+        precision: Precision,
+        encode: Encode,
+    ) -> Results {
+        let layer = |seed: u64, outputs: usize, rank: usize| {
+            let stored = Stored::from_f32(outputs, inputs, &Seed::new(seed).spread(outputs * inputs, 2.0));
+            let (a, b) = (self.random(seed + 1, rank, inputs)?, self.random(seed + 2, outputs, rank)?);
+            let bias = self.random(seed + 3, 1, outputs)?.squeeze(0)?;
+            self.0.freeze(encode(&stored), precision).map(|weight| (weight, bias, a, b))
+        };
+        let layers = [layer(10, outputs, rank)?, layer(20, outputs / 3 + 1, rank + 1)?, layer(30, outputs / 2 + 1, 1)?];
+        let projection = |index: usize, has_bias: bool, adapter: Option<Option<Tensor>>| {
+            let (weight, bias, a, b) = &layers[index];
+            let adapter = adapter.map(|masked| LowRank { a, b, scale: 0.3, masked });
+            Projection { weight: Weight::Frozen(&**weight), bias: has_bias.then_some(bias), adapter }
+        };
+        let (x, masked) = (self.random(1, rows, inputs)?, self.random(2, rows, inputs)?);
+        let shared =
+            [projection(0, true, Some(None)), projection(2, true, None), projection(1, false, Some(Some(masked)))];
+        let mut results = self.0.project(&x, &shared, None)?;
+        for adapter in [None, Some(None)] {
+            results.extend(self.0.project(
+                &x,
+                &[projection(0, false, adapter)],
+                Some(&self.random(3, rows, outputs)?),
+            )?);
         }
         Ok(results)
     }

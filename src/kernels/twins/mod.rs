@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use self::cases::{FLOATS, On, QUANTIZED, Results};
 use super::portable::Portable;
-use super::{Kernels, Precision};
+use super::{Kernels, Precision, Stored};
 
 /// Tensor cores do not round their sums to nearest, so this is looser than the tests' bound.
 const TOLERANCE: f32 = 2e-4;
@@ -21,6 +21,7 @@ pub enum Operation {
     Products,
     Dequantize,
     Add,
+    Projections,
     RmsNorm,
     Rope,
     Swiglu,
@@ -37,10 +38,11 @@ pub enum Operation {
 
 impl Operation {
     /// Each after those that its case relies on.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::Products,
         Self::Dequantize,
         Self::Add,
+        Self::Projections,
         Self::RmsNorm,
         Self::Rope,
         Self::Swiglu,
@@ -55,7 +57,7 @@ impl Operation {
     ];
     /// Those that a recorded decoding step consists of.
     #[cfg(any(feature = "cuda", test))]
-    pub const IN_GRAPHS: &[Self] = Self::ALL.split_at(7).0;
+    pub const IN_GRAPHS: &[Self] = Self::ALL.split_at(8).0;
 }
 
 /// One operation on small inputs that still cross every tile's edge.
@@ -69,6 +71,7 @@ pub fn check(kernels: &dyn Kernels, operation: Operation, precision: Precision, 
             .chain([on.products(sides, precision)])),
         Operation::Dequantize => all(&mut QUANTIZED.iter().map(|encode| on.frozen(sides, precision, *encode))),
         Operation::Add => on.add(rows),
+        Operation::Projections => on.projections([35, 192, 70, 18], precision, Stored::to_bf16),
         Operation::RmsNorm => on.rms_norm(rows),
         Operation::Rope => on.rope(rows),
         Operation::Swiglu => on.swiglu(rows),

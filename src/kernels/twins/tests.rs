@@ -71,6 +71,19 @@ fn products_of_any_shape_and_orientation() {
 }
 
 #[test]
+fn projections_with_all_their_terms() {
+    for sides in [[1, 64, 1, 1], [3, 7, 5, 2], [16, 576, 600, 16], [67, 1664, 101, 40], [300, 131, 290, 8]] {
+        let quantized = &QUANTIZED[..if sides[1] % 64 == 0 { 2 } else { 0 }];
+        for (index, encode) in FLOATS[1..].iter().chain(quantized).enumerate() {
+            for precision in PRECISIONS {
+                let what = format!("encoding {index}, {sides:?}, {precision:?}");
+                check_in(precision, &what, |on| on.projections(sides, precision, *encode));
+            }
+        }
+    }
+}
+
+#[test]
 fn row_operations() {
     for rows in [(1, 1, 6), (75, 9, 64), (5, 3, 20)] {
         check_all("shelves", |on| on.shelves(rows));
@@ -123,9 +136,10 @@ fn sound_kernels_pass_the_check_at_start() {
 #[test]
 fn a_faulty_gpu_kernel_is_found_and_its_portable_form_takes_over() {
     use Operation::*;
-    let faults: [(_, &[Operation]); 8] = [
+    let faults: [(_, &[Operation]); 9] = [
         ("convert", &[Products, Graphs]),
         ("dequantize", &[Dequantize, Graphs]),
+        ("to_ranks", &[Projections, Graphs]),
         ("rms_norm_backward", &[RmsNorm, Graphs]),
         ("attention_backward_keys", &[Attention, Graphs]),
         ("store", &[Attention, Graphs]),

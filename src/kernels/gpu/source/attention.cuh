@@ -35,10 +35,7 @@ struct Tiles {
         UNROLL for (u32 j = 0; j < PER_LANE; j++) out[j] = 0;
         for (u32 c = 0; c < quads; c++) {
             float4 a = vector(kept, line)[c];
-            UNROLL for (u32 j = 0; j < PER_LANE; j++) {
-                float4 b = vector(0, other(j))[c];
-                out[j] = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, out[j]))));
-            }
+            UNROLL for (u32 j = 0; j < PER_LANE; j++) out[j] = add_dot(a, vector(0, other(j))[c], out[j]);
         }
     }
 

@@ -110,7 +110,7 @@ static const std::map<std::string, Kernel> kernels = {
     ALONE(convert), ALONE(dequantize), ALONE(add), ALONE(rope), ALONE(swiglu), ALONE(swiglu_backward), ALONE(dropout_mask),
     ALONE(adamw), ALONE(logits_backward), ALONE(merge), ALONE(store), TOGETHER(rms_norm), TOGETHER(rms_norm_backward),
     TOGETHER(sum_of_squares), TOGETHER(adamw_8bit), TOGETHER(token_stats), TOGETHER(sample), TOGETHER(attention),
-    TOGETHER(attention_backward_queries), TOGETHER(attention_backward_keys),
+    TOGETHER(attention_backward_queries), TOGETHER(attention_backward_keys), TOGETHER(to_ranks), TOGETHER(add_terms),
 };
 
 // Returns what went wrong, or null. Only one thread may call it at a time.

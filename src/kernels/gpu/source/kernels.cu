@@ -24,6 +24,8 @@ DEVICE float from_half(u16 bits) { return __half2float(__ushort_as_half(bits)); 
 // For kernels with a thread for each value.
 DEVICE u32 element() { return blockIdx.x * THREADS + threadIdx.x; }
 
+DEVICE float add_dot(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
+
 // Joins one value from each thread, and gives every thread the result.
 template <class T, class Join> DEVICE T across_block(T value, Join join) {
     constexpr u32 SIDE = 16;
@@ -49,3 +51,5 @@ template <class T> DEVICE T block_min(T value) { return across_block(value, [](T
 #include "rows.cuh"
 #include "vocabulary.cuh"
 #include "weights.cuh"
+// It uses those before it.
+#include "adapters.cuh"

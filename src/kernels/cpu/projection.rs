@@ -1,0 +1,142 @@
+//! Linear layers in two rounds of tasks. The first rounds the input and projects it onto the adapters' ranks. In the
+//! second, a block of the output gets all its terms while it is in the cache.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::arch;
+use super::gemm::{self, Job, Source};
+use super::packed::{Forward, Packed};
+use super::tile::FEW_ROWS;
+use super::view::{self, Floats, Out, View, spans};
+use crate::kernels::{LowRank, Precision, Projection};
+
+/// The most rows in a task of the first round.
+const BAND: usize = 128;
+/// The most columns that get their terms together.
+const STRETCH: usize = 256;
+
+struct Adapter<'a> {
+    input: Floats<'a>,
+    a: Floats<'a>,
+    b: Floats<'a>,
+    rank: usize,
+    scale: f32,
+}
+
+impl<'a> Adapter<'a> {
+    fn new(LowRank { a, b, scale, masked }: &'a LowRank, x: &'a Tensor) -> Result<Self> {
+        let (input, rank) = (Floats::of(masked.as_ref().unwrap_or(x))?, a.dim(0)?);
+        Ok(Self { input, a: Floats::of(a)?, b: Floats::of(b)?, rank, scale: *scale as f32 })
+    }
+
+    fn lower(&self, job: Job, rows: Range<usize>, low: &mut [f32]) {
+        let depth = self.a.len() / self.rank;
+        let input = View::new(&self.input[rows.start * depth..], rows.len(), depth);
+        prefetch(&self.a);
+        let out = Out::new(low, rows.len(), self.rank);
+        job.run_task(input, &View::new(&self.a, self.rank, depth).t(), 0..self.rank, out, false);
+        low.iter_mut().for_each(|value| *value *= self.scale);
+    }
+
+    fn raise(&self, job: Job, low: &[f32], (rows, cols): (Range<usize>, Range<usize>), onto: Out) {
+        let low = View::new(&low[rows.start * self.rank..], rows.len(), self.rank);
+        job.run_task(low, &View::new(&self.b, self.b.len() / self.rank, self.rank).t(), cols, onto, true);
+    }
+}
+
+/// With few rows, an adapter's products are too short for the hardware to foresee what they read.
+fn prefetch(values: &[f32]) {
+    values.chunks(16).for_each(|line| arch::prefetch(line.as_ptr()));
+}
+
+struct Terms<'a> {
+    weight: Forward<'a>,
+    bias: Option<Floats<'a>>,
+    adapter: Option<Adapter<'a>>,
+}
+
+enum Opening<'a> {
+    Prepare(&'a mut [f32]),
+    Lower(&'a Adapter<'a>, &'a mut [f32]),
+}
+
+/// `weights` are those of the `projections`, and share a precision.
+pub fn project(
+    x: &Tensor,
+    weights: &[&Packed],
+    projections: &[Projection],
+    residual: Option<&Tensor>,
+) -> Result<Vec<Tensor>> {
+    let (base, (rows, depth)) = (weights[0].job, x.dims2()?);
+    let exact = Job { precision: Precision::F32, ..base };
+    let terms = weights.iter().zip(projections).map(|(weight, Projection { bias, adapter, .. })| {
+        let (weight, adapter) = (Forward(weight), adapter.as_ref().map(|adapter| Adapter::new(adapter, x)));
+        if weight.shape().0 != depth {
+            bail!("cannot multiply {:?} by {:?}", x.shape(), weight.shape())
+        }
+        Ok(Terms { weight, bias: bias.map(Floats::of).transpose()?, adapter: adapter.transpose()? })
+    });
+    let (terms, x, residual) =
+        (terms.collect::<Result<Vec<_>>>()?, Floats::of(x)?, residual.map(Floats::of).transpose()?);
+    let (x, widths) = (x.view()?, Vec::from_iter(terms.iter().map(|terms| terms.weight.shape().1)));
+    let (cols, words) = (widths.iter().sum(), if base.takes_as_it_is(x) { 0 } else { base.words(depth) });
+    let threads = gemm::threads_for(rows * depth * cols);
+    let ranks = terms.iter().map(|terms| terms.adapter.as_ref().map_or(0, |adapter| adapter.rank));
+    let mut lows = Vec::from_iter(ranks.map(|rank| vec![0.0; rows * rank]));
+
+    gemm::with_buffer(rows * words, |prepared| {
+        // Few rows are cut into bands only if the adapters are too few to go round, since each band reads all of `A`.
+        let bands = if rows <= FEW_ROWS {
+            (threads / terms.len()).max(1)
+        } else {
+            rows.div_ceil(BAND).next_multiple_of(threads)
+        };
+        let (band, mut openings) = (rows.div_ceil(bands), Vec::new());
+        for (adapter, low) in
+            terms.iter().zip(&mut lows).filter_map(|(terms, low)| Some((terms.adapter.as_ref()?, low)))
+        {
+            openings.extend(
+                spans(0..rows, band).zip(low.chunks_mut(band * adapter.rank).map(|low| Opening::Lower(adapter, low))),
+            );
+        }
+        openings.extend(spans(0..rows, band).zip(prepared.chunks_mut((band * words).max(1)).map(Opening::Prepare)));
+        openings.sort_by_key(|(rows, _)| rows.start);
+        gemm::share(threads, openings, |(rows, opening)| match opening {
+            Opening::Prepare(out) => base.prepare_rows(x.part(rows, 0..depth), out),
+            Opening::Lower(adapter, low) => adapter.lower(exact, rows, low),
+        });
+
+        let left = if words == 0 { x } else { View::new(prepared, rows, words) };
+        let finish = |index: usize, rows: Range<usize>, cols: Range<usize>, mut out: Out| {
+            let Terms { weight, bias, adapter } = &terms[index];
+            adapter.iter().for_each(|adapter| prefetch(&adapter.b[cols.start * adapter.rank..cols.end * adapter.rank]));
+            base.run_task(left.part(rows.clone(), 0..left.cols), weight, cols.clone(), out.again(), false);
+            // SAFETY: the product has written the block.
+            bias.iter().for_each(|bias| unsafe { out.add(&bias[cols.start..], 0) });
+            adapter
+                .iter()
+                .for_each(|adapter| adapter.raise(exact, &lows[index], (rows.clone(), cols.clone()), out.again()));
+            if let Some(residual) = &residual {
+                // SAFETY: as above.
+                unsafe { out.add(&residual[rows.start * widths[index] + cols.start..], widths[index]) }
+            }
+        };
+        let write = |outs: Vec<Out>| {
+            let (task_rows, task_cols) = base.task_shape(rows, cols, threads);
+            let blocks = outs
+                .into_iter()
+                .enumerate()
+                .flat_map(|(index, out)| out.grid(task_rows, task_cols).into_iter().map(move |block| (index, block)));
+            gemm::share(threads, blocks.collect(), |(index, (rows, cols, mut out))| {
+                for stretch in spans(0..cols.len(), STRETCH) {
+                    let within = cols.start + stretch.start..cols.start + stretch.end;
+                    finish(index, rows.clone(), within, out.part(0..rows.len(), stretch));
+                }
+            });
+        };
+        // SAFETY: the blocks cover the results.
+        unsafe { view::fresh_matrices(rows, &widths, write) }
+    })
+}
