@@ -107,14 +107,12 @@ impl Rubric {
     }
 
     pub fn is_solved(&self, evidence: &Evidence) -> Result<bool, Refusal> {
-        self.solved_when
-            .as_ref()
-            .map_or(Ok(evidence.outcome.solved), |condition| Template::holds(Some(condition), &evidence.scope))
+        self.solved_when.as_ref().map_or(Ok(evidence.outcome.solved), |condition| condition.holds(&evidence.scope))
     }
 
     pub fn is_done(&self, evidence: &Evidence) -> Result<bool, Refusal> {
         Ok(evidence.outcome.is_true("done")
-            || self.done_when.is_some() && Template::holds(self.done_when.as_ref(), &evidence.scope)?)
+            || self.done_when.as_ref().map_or(Ok(false), |condition| condition.holds(&evidence.scope))?)
     }
 }
 
@@ -176,7 +174,7 @@ impl Term {
     }
 
     pub fn applies(&self, evidence: &Evidence) -> Result<bool, Refusal> {
-        Template::holds(self.when.as_ref(), &evidence.scope)
+        self.when.as_ref().map_or(Ok(true), |when| when.holds(&evidence.scope))
     }
 
     fn banded(&self, value: f64) -> f64 {

@@ -88,7 +88,7 @@ fn select(suite: &Suite, key: &str, origins: &Origins, tasks: &TaskSet) -> Resul
     let mut members = HashSet::new();
     for task in tasks.tasks.iter().filter(|task| task.held_out == (suite.split == Split::Holdout)) {
         if suite.tasks.as_ref().is_none_or(|sources| sources.contains(&task.source))
-            && Template::holds(filter.as_ref(), &task.scope())?
+            && filter.as_ref().map_or(Ok(true), |filter| filter.holds(&task.scope()))?
         {
             members.insert(task.id.clone());
         }

@@ -50,7 +50,7 @@ impl Reader<'_> {
         let mut tasks = Vec::new();
         for task in read {
             let task = task?;
-            if filter.is_none() || Template::holds(filter.as_ref(), &task.scope())? {
+            if filter.as_ref().map_or(Ok(true), |filter| filter.holds(&task.scope()))? {
                 tasks.push(task);
             }
         }

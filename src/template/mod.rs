@@ -124,9 +124,8 @@ impl Template {
         self.names.iter().any(|used| used.split('.').next() == Some(name))
     }
 
-    /// Whether a condition is true. Having none counts as true.
-    pub fn holds(condition: Option<&Self>, scope: &Scope) -> Result<bool, Refusal> {
-        condition.map_or(Ok(true), |condition| Ok(condition.value(scope)?.is_true()))
+    pub fn holds(&self, scope: &Scope) -> Result<bool, Refusal> {
+        Ok(self.value(scope)?.is_true())
     }
 
     /// Refuses a name that `known` lacks, even in a branch that no trial would take.

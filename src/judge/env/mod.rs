@@ -120,7 +120,7 @@ impl Env {
     }
 
     pub fn execute(&self, turn: Turn) -> Result<Executed> {
-        if Template::holds(self.when.as_ref(), turn.scope)? {
+        if self.when.as_ref().map_or(Ok(true), |when| when.holds(turn.scope))? {
             self.execute_anyway(turn)
         } else {
             Ok((self.blank(), None))
