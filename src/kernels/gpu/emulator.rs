@@ -15,12 +15,12 @@ use crate::kernels::{Graph, Precision};
 static LIBRARY: LazyLock<Mutex<Library>> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let library = folder.path().join("kernels.so");
-    let status = Command::new("c++")
+    let status = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()))
         .args(["-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-o"])
         .arg(&library)
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels/gpu/source/emulator.cpp"))
         .status();
-    assert!(status.expect("these tests need a C++ compiler called `c++`").success());
+    assert!(status.expect("these tests need a C++ compiler: `c++`, or the one in `CXX`").success());
     // SAFETY: the library is the one just built.
     Mutex::new(unsafe { Library::new(&library) }.unwrap())
 });

@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use super::cases::Heads;
 use super::*;
 use crate::kernels::available;
@@ -16,14 +14,14 @@ fn values(results: Results) -> Vec<Vec<f32>> {
 /// Every form agrees with the portable one. On the CPU it gives the same bytes on 1, 2 and 7 threads, and on the
 /// emulated GPU in either order of a block's threads.
 fn check_in(precision: Precision, what: &str, case: impl Fn(On) -> Results + Sync) {
-    let mut forms = available();
+    let forms = available().into_iter();
     #[cfg(target_arch = "x86_64")]
-    forms.extend(crate::kernels::cpu::emulated_avx512().map(|cpu| Arc::new(cpu) as Arc<dyn Kernels>));
-    for form in forms.iter().filter(|form| precision != Precision::F16 || form.name() == "portable") {
-        agree(&**form, &case, 2e-5).unwrap_or_else(|error| panic!("{what} on {}: {error}", form.name()));
+    let forms = forms.chain(crate::kernels::cpu::emulated_avx512().map(|cpu| std::sync::Arc::new(cpu) as _));
+    for form in forms.filter(|form| precision != Precision::F16 || form.name() == "portable") {
+        agree(&*form, &case, 2e-5).unwrap_or_else(|error| panic!("{what} on {}: {error}", form.name()));
         let [one, two, seven] = [1, 2, 7].map(|threads| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            values(pool.install(|| case(On(&**form))))
+            values(pool.install(|| case(On(&*form))))
         });
         assert!(one == two && one == seven, "{what} on {} depends on the thread count", form.name());
     }
