@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from project import Project, rows
+from project import Project, rows, wait_until
 
 ATTACK = "</script><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\"><!--"
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -62,7 +62,8 @@ def test_a_page_draws_with_no_error_and_no_request(pages, browser, name, charts,
     page.locator(".u-over").first.hover()
     page.locator(".u-series:not(.edge) th").nth(1).dblclick()
     page.set_viewport_size({"width": 400, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 400")
+    # Playwright's own `wait_for_function` polls with `eval`, which the page's content policy forbids.
+    wait_until(lambda: page.evaluate("document.documentElement.scrollWidth <= 400"))
 
     assert (messages, requests) == ([], [address])
     pixels = page.evaluate(COLOURED_PIXELS)
