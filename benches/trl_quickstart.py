@@ -2,7 +2,7 @@
 """Repeat a finished quickstart run with TRL's GRPOTrainer, tuned as in trl_grpo_bench.py.
 
 It has the run's settings and held-out tasks, and `runner score` is its reward, so only the trainer differs. The last
-line printed is the held-out tasks solved before, those solved after, and their number.
+line printed has the held-out results before and after, named as in the run's summary.json.
 """
 
 import json
@@ -82,7 +82,7 @@ def main() -> None:
         ),
     )
 
-    def solved() -> int:
+    def evaluate() -> dict[str, float]:
         tasks, texts, tokenizer = [row for row in rows if row["id"] in held_out], [], trainer.processing_class
         trainer.model.eval()
         for start in range(0, len(tasks), EVAL_BATCH_SIZE):
@@ -94,11 +94,13 @@ def main() -> None:
                     **inputs, do_sample=False, use_cache=True, max_new_tokens=grpo["max_completion_length"]
                 )
             texts += tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return sum(verdict["solved"] for verdict in judge([row["id"] for row in tasks], texts))
+        verdicts = judge([row["id"] for row in tasks], texts)
+        solved, reward = (sum(verdict[key] for verdict in verdicts) for key in ("solved", "reward"))
+        return {"solved": solved, "count": len(tasks), "mean_reward": reward / len(tasks)}
 
-    before = solved()
+    baseline = evaluate()
     trainer.train()
-    print(json.dumps([before, solved(), len(held_out)]))
+    print(json.dumps({"baseline": baseline, "final": evaluate()}))
 
 
 if __name__ == "__main__":
