@@ -83,10 +83,14 @@ impl Data {
         })
     }
 
-    /// Whether a result counts as this expected value. Two integers must be equal; other numbers, close.
+    /// Whether a result counts as this expected value. An integer must be met in every digit; a float, closely.
     pub fn accepts(&self, result: &Self) -> bool {
         match (self, result) {
             (Self::Int(a), Self::Int(b)) => a == b,
+            (Self::Int(Digits(whole)), Self::Float(result)) => {
+                let nearest = result.round() + 0.0;
+                (result - nearest).abs() <= FLOAT_TOLERANCE && format!("{nearest:.0}") == *whole
+            }
             (Self::List(a), Self::List(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.accepts(b)),
             (Self::Map(a), Self::Map(b)) => {
                 a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| a.accepts(b)))
@@ -335,7 +339,8 @@ mod tests {
         for (expected, result) in [("1", "true"), ("false", "0"), ("1", "\"1\""), ("[1]", "[1, 1]"), (&huge, "1e308")] {
             assert!(!accepts(expected, result), "{expected} accepted {result}");
         }
-        assert!(!accepts("9007199254740992", "9007199254740993"));
+        assert!(!accepts("9007199254740992", "9007199254740993") && !accepts("9007199254740993", "9007199254740992.0"));
+        assert!(!accepts("5000000000", "5000000000.5") && accepts("0", "-5e-17") && accepts("3", "2.9999999999999996"));
     }
 
     #[test]

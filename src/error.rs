@@ -84,6 +84,11 @@ pub struct Interrupted;
 #[error("{0}")]
 pub struct Outage(pub String);
 
+/// No answer could pass a task's tests. Its episodes leave their group, and past `env.max_error_rate` it is refused.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct BrokenTask(pub Refusal);
+
 /// A sandbox server ended or stopped answering. Holds what it printed.
 #[derive(Debug, thiserror::Error)]
 #[error("the sandbox failed{}{}", if .0.is_empty() { "" } else { " " }, .0)]

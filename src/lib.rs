@@ -37,6 +37,7 @@ mod store;
 mod sweep;
 mod task;
 mod template;
+mod thinking;
 mod track;
 mod train;
 

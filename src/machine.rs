@@ -44,6 +44,10 @@ pub fn address_space_bytes(process: u32) -> Option<u64> {
     status_bytes(&process.to_string(), "VmSize:")
 }
 
+pub fn resident_bytes_of(process: i32) -> Option<u64> {
+    status_bytes(&process.to_string(), "VmRSS:")
+}
+
 fn status_bytes(process: &str, label: &str) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix(label))?.trim().strip_suffix(" kB")?;

@@ -8,11 +8,11 @@ use crate::config::{self, Environment, Experiment};
 use crate::error::refusal;
 use crate::openenv::Client;
 use crate::progress::Progress;
-use crate::sandbox::{Python, Sandbox};
+use crate::sandbox::{Needs, Python, Sandbox};
 
 pub struct Services {
     sandbox_settings: config::Sandbox,
-    server_settings: Option<config::Server>,
+    env: Environment,
     pub progress: Progress,
     python: Lazy<Python>,
     sandbox: Lazy<Sandbox>,
@@ -31,11 +31,7 @@ impl Services {
     pub fn new(experiment: &Experiment, progress: &Progress) -> Self {
         Self {
             sandbox_settings: experiment.sandbox.clone(),
-            server_settings: if let Environment::Openenv { remote, .. } = &experiment.env {
-                Some(remote.server.clone())
-            } else {
-                None
-            },
+            env: experiment.env.clone(),
             progress: progress.clone(),
             python: Lazy::default(),
             sandbox: Lazy::default(),
@@ -49,7 +45,7 @@ impl Services {
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        started(&self.sandbox, || Sandbox::start(self.python()?, &self.sandbox_settings))
+        started(&self.sandbox, || Sandbox::start(self.python()?, &self.sandbox_settings, Needs::of(&self.env)?))
     }
 
     pub fn sandbox_if_started(&self) -> Option<Arc<Sandbox>> {
@@ -58,7 +54,11 @@ impl Services {
 
     /// The OpenEnv server, once it is healthy.
     pub fn server(&self) -> Result<Arc<Client>> {
-        let missing = || refusal("an `openenv` source needs a server").help("add an [env] with type = \"openenv\"");
-        started(&self.server, || Client::connect(self.server_settings.as_ref().ok_or_else(missing)?, &self.progress))
+        let Environment::Openenv { remote, .. } = &self.env else {
+            return Err(refusal("an `openenv` source needs a server")
+                .help("add an [env] with type = \"openenv\"")
+                .into());
+        };
+        started(&self.server, || Client::connect(&remote.server, &self.progress))
     }
 }

@@ -89,7 +89,11 @@ impl Findings {
     fn sandbox(&mut self, progress: &Progress) -> Result<()> {
         let python = Arc::new(Python::with(&[], progress)?);
         self.note("python", Health::Ok, format!("{} at {}", python.version, python.executable.display()));
-        let sandbox = Sandbox::start(python, &config::Sandbox { allow_partial: true, ..config::Sandbox::default() })?;
+        let sandbox = Sandbox::start(
+            python,
+            &config::Sandbox { allow_partial: true, ..config::Sandbox::default() },
+            Default::default(),
+        )?;
         match sandbox.layers().gaps() {
             Some(gaps) => {
                 self.note("sandbox", Health::Warning, format!("{gaps}. Runs need `sandbox.allow_partial = true`"))

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use serde::Serialize;
 
 use super::console::print_code;
 use crate::config::Loaded;
 use crate::data::{Data, Fields};
 use crate::error::{Refusal, quoted_list, refusal};
-use crate::judge::{Attempt, Clock, Verdict};
+use crate::judge::{Attempt, Verdict};
 use crate::plan::Checked;
 use crate::progress::Progress;
 use crate::task::{Task, read_rows};
@@ -33,20 +33,23 @@ pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> 
     let tasks: HashMap<&str, &Task> = checked.tasks.tasks.iter().map(|task| (task.id.as_str(), &**task)).collect();
     let answers = rows.iter().map(|(place, row)| read_answer(row, &tasks).map_err(|problem| problem.at(place)));
     let answers = answers.collect::<Result<Vec<_>, _>>()?;
-    let (judge, mut unscored) = (&checked.judge, 0);
+    let (judge, mut unscored, mut broken) = (&checked.judge, 0, None);
     judge.start()?;
     judge.warning().iter().for_each(|warning| progress.warn(warning));
     let batch = ANSWERS_PER_THREAD * rayon::current_num_threads();
     for (rows, answers) in rows.chunks(batch).zip(answers.chunks(batch)) {
-        for ((_, row), verdict) in
-            rows.iter().zip(judge.score_all(answers, Clock::default(), judge.tolerance(batch))?)
-        {
+        for ((_, row), verdict) in rows.iter().zip(judge.score_given(answers, judge.tolerance(batch))?) {
             unscored += usize::from(verdict.error.is_some());
+            broken = broken.or(verdict.error.clone().filter(|_| verdict.is_tasks_fault));
             print_code(&serde_json::to_string(&Line { task_id: &row["task_id"], verdict })?)?;
         }
     }
-    ensure!(unscored == 0, "{unscored} of {} answers could not be scored; their `error` says why", rows.len());
-    Ok(())
+    let problem = format!("{unscored} of {} answers could not be scored; their `error` says why", rows.len());
+    match broken {
+        Some(cause) => Err(refusal(format!("{problem}. For one, {cause}")).into()),
+        None if unscored > 0 => bail!(problem),
+        None => Ok(()),
+    }
 }
 
 fn read_answer<'a>(row: &'a Fields, tasks: &HashMap<&str, &'a Task>) -> Result<Attempt<'a>, Refusal> {

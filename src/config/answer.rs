@@ -9,17 +9,22 @@ use serde::{Deserialize, Serialize};
 #[serde(tag = "type", rename_all = "snake_case")]
 #[schemars(deny_unknown_fields)]
 pub enum AnswerFormat {
-    /// The whole completion is the code. It is valid unless blank.
+    /// The completion, after any thinking, is the code. It is valid unless blank.
     #[default]
     Text,
-    /// The first block fenced as Python, else the first block, else the whole text. It is valid if a block was closed.
-    CodeBlock,
+    /// The first block fenced as `language`, else the first block, else the whole text. It is valid if a block was closed.
+    CodeBlock {
+        /// The tag of the block to look for, such as `sql` or `cpp`. The default is `python`.
+        language: Option<String>,
+    },
     /// Labelled fields, each opening a line as `LABEL: text`. It is valid if every required field is in order.
     Fields {
         /// The fields, by label. Labels match in any letter case.
         fields: BTreeMap<String, Field>,
         /// The field that holds the code, fenced or not.
         code: Option<String>,
+        /// The tag of the block to look for in that field. The default is `python`.
+        language: Option<String>,
     },
     /// A unified diff. The code is the patched text. It is valid if the diff applies and changes something.
     Diff {

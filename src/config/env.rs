@@ -1,9 +1,11 @@
 //! The `[env]` and `[sandbox]` tables.
 
+use std::path::PathBuf;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{JsonObject, Program, PythonFunction, whole};
+use super::{CommandLine, JsonObject, Program, PythonFunction, whole};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -18,11 +20,30 @@ pub enum Environment {
         tests: PythonTests,
         #[serde(flatten)]
         candidate: Candidate,
+        #[serde(flatten)]
+        errors: ErrorPolicy,
+    },
+    /// Runs the answer in the sandbox as a program that reads standard input, in Python or any other language.
+    Stdio {
+        #[serde(flatten)]
+        tests: StdioTests,
+        #[serde(flatten)]
+        toolchain: Toolchain,
+        #[serde(flatten)]
+        candidate: Candidate,
+        #[serde(flatten)]
+        errors: ErrorPolicy,
     },
     /// Runs the answer in the sandbox as a whole script, under a Python function that owns the data and grades it.
     Grader {
         /// `file.py:name`. It is called as `name(task, run)` and returns the outcome.
         grader: PythonFunction,
+        /// The time for the grader's own work on one answer. The default is `sandbox.timeout_secs`.
+        #[schemars(extend("exclusiveMinimum" = 0), range(max = 86400))]
+        timeout_secs: Option<f64>,
+        /// Files and folders that the grader may read, beside its own folder. The answer may not.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        readable: Vec<PathBuf>,
         #[serde(flatten)]
         candidate: Candidate,
         #[serde(flatten)]
@@ -57,10 +78,67 @@ pub struct PythonTests {
     pub cases: Option<String>,
     /// More cases, which count towards being solved but not towards `pass_rate` or feedback.
     pub hidden_cases: Option<String>,
-    /// Python source with `assert` statements, run in a process apart from the answer: a template over `task`.
+    /// Test source, as bare asserts or for pytest or `unittest`, run in the answer's process: a template over `task`.
     pub asserts: Option<String>,
+    /// The name under which `asserts` may import the answer: a template over `task`. The default is `solution`.
+    pub module: Option<String>,
     /// The code before repair: a template over `task`. It adds `newly_broken` and `unchanged` to the outcome.
     pub baseline: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StdioTests {
+    /// A list of `{ input, output }`, or a table of the lists `inputs` and `outputs`: a template over `task`.
+    pub cases: String,
+    /// More cases, which count towards being solved but not towards `pass_rate` or feedback.
+    pub hidden_cases: Option<String>,
+    /// The code before repair: a template over `task`. It adds `newly_broken` and `unchanged` to the outcome.
+    pub baseline: Option<String>,
+    /// How far a printed number may be from an expected fraction, absolutely or relatively. By default tokens must be equal.
+    #[schemars(range(min = 0))]
+    pub tolerance: Option<f64>,
+    /// `file.py:name`. It is called as `name(input, output, expected)` and returns whether the output is right.
+    pub checker: Option<PythonFunction>,
+}
+
+/// How a whole program is built and run.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Toolchain {
+    /// The file that the code is saved as.
+    pub source: String,
+    /// The command that builds it, once for each answer: a program and its arguments, or one line for `sh`.
+    pub build: Option<CommandLine>,
+    /// The program that runs it, once for each case, with its arguments. By default the code runs as Python.
+    pub run: Option<CommandLine>,
+    /// The time for the build. A build that takes longer fails the answer.
+    #[schemars(extend("exclusiveMinimum" = 0), range(max = 86400))]
+    pub build_timeout_secs: f64,
+    /// Files and folders that the commands and the answer may read, beside the installations of the named programs.
+    pub readable: Vec<PathBuf>,
+}
+
+impl Toolchain {
+    /// No shell stands between, since the program may start no process.
+    pub fn run_words(&self) -> Result<Option<Vec<String>>, &'static str> {
+        let is_plain = |words: &Vec<String>| {
+            let is_operator = |word: &String| word.starts_with(['&', '|', ';', '<', '>', '$']);
+            words.first().is_some_and(|program| !program.contains('=')) && !words.iter().any(is_operator)
+        };
+        let words = |line: &CommandLine| match line {
+            CommandLine::Words(words) => Ok(words.clone()),
+            CommandLine::Shell(line) => {
+                shlex::split(line).filter(is_plain).ok_or("`env.run` must be one program and its arguments")
+            }
+        };
+        self.run.as_ref().map(words).transpose()
+    }
+}
+
+impl Default for Toolchain {
+    fn default() -> Self {
+        Self { source: "answer.py".into(), build: None, run: None, build_timeout_secs: 30.0, readable: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -76,7 +154,8 @@ pub struct Remote {
     pub action: toml::Table,
     /// What a null reward counts as. By default it is an error.
     pub default_reward: Option<f64>,
-    /// The outcome's reward when the server twice raises an exception on an answer. By default that is an error.
+    /// The outcome's reward when the server rejects an answer, raises or hangs on it. By default that is 0 if the server
+    /// takes a control answer, and otherwise an error.
     pub exception_reward: Option<f64>,
 }
 
@@ -162,13 +241,14 @@ pub enum Transport {
 #[serde(default)]
 #[schemars(deny_unknown_fields)]
 pub struct Sandbox {
-    /// Wall time for all of one completion's cases. Results from before the timeout count.
+    /// CPU time, plus time spent asleep or blocked, for all of one completion's cases. Results from before the timeout count.
     #[schemars(extend("exclusiveMinimum" = 0), range(max = 86400))]
     pub timeout_secs: f64,
-    /// Wall time for one of `cases`. A case that takes longer fails, and the others still run.
+    /// The same for one case, one test, or one call from a grader. A case or a test that takes longer fails, and the
+    /// others still run.
     #[schemars(extend("exclusiveMinimum" = 0), range(max = 86400))]
     pub case_timeout_secs: Option<f64>,
-    /// Address space for one completion, in MiB, on top of what preloaded packages take.
+    /// Address space for one completion, in MiB, on top of what preloaded packages take. For `stdio`, resident memory.
     #[schemars(range(min = 64, max = 16_777_216))]
     pub memory_mb: u64,
     /// Lines of a pip requirements file. Unless `python3` has them, they are installed once into a cached environment.

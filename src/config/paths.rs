@@ -57,6 +57,16 @@ pub enum CommandLine {
     Words(#[schemars(length(min = 1))] Vec<String>),
 }
 
+impl CommandLine {
+    /// The program and its arguments.
+    pub fn words(&self) -> Vec<String> {
+        match self {
+            Self::Shell(line) => vec!["sh".into(), "-c".into(), line.clone()],
+            Self::Words(words) => words.clone(),
+        }
+    }
+}
+
 impl Experiment {
     /// Every local file or folder apart from the model's, with the key that it is relative to.
     pub fn paths_mut(&mut self) -> Vec<(String, &mut PathBuf)> {
@@ -72,7 +82,14 @@ impl Experiment {
             }
         }
         match &mut self.env {
-            Environment::Grader { grader, .. } => paths.push(("env.grader".into(), &mut grader.file)),
+            Environment::Grader { grader, readable, .. } => {
+                paths.push(("env.grader".into(), &mut grader.file));
+                paths.extend(readable.iter_mut().map(|path| ("env.readable".into(), path)));
+            }
+            Environment::Stdio { tests, toolchain, .. } => {
+                paths.extend(tests.checker.iter_mut().map(|checker| ("env.checker".into(), &mut checker.file)));
+                paths.extend(toolchain.readable.iter_mut().map(|path| ("env.readable".into(), path)));
+            }
             Environment::Command { program, .. } => paths.push(program.folder_mut("env")),
             Environment::None | Environment::PythonTests { .. } | Environment::Openenv { .. } => {}
         }

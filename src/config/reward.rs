@@ -16,8 +16,8 @@ pub struct Reward {
     pub min: Option<f64>,
     /// The highest reward of a turn.
     pub max: Option<f64>,
-    /// An expression over `task`, `answer`, `outcome` and `turn`. By default the environment decides: every case
-    /// passes, or the outcome's `solved` is true.
+    /// An expression over `task`, `answer`, `outcome`, `turn`, `terms` and `reward`. By default the environment
+    /// decides: every case passes, or the outcome's `solved` is true.
     pub solved_when: Option<String>,
     /// An expression over the same names that ends an episode before it is solved or out of turns.
     pub done_when: Option<String>,

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::judge::Judge;
 use crate::plan::SuitePlan;
-use crate::rollout::{Episode, Stop};
+use crate::rollout::{Episode, Stop, cheat_rates};
 use crate::stats::{mean, pass_at, solve_interval};
 use crate::store::{SuiteResult, Tally};
 
@@ -42,6 +42,7 @@ pub fn summarize(suite: &SuitePlan, step: usize, all: &[Episode], judge: &Judge)
     let pass =
         |&k: &usize| (format!("pass@{k}"), mean(tasks.iter().filter_map(|&(solved, count)| pass_at(k, solved, count))));
     let mut metrics: BTreeMap<_, _> = suite.settings.pass_at.iter().map(pass).collect();
+    metrics.extend(cheat_rates(all, judge));
     for (name, figure) in judge.figures.get(&suite.name).into_iter().flatten() {
         let values = episodes.iter().map(|episode| figure.number(&episode.verdict().scope(&episode.example.task)));
         metrics.insert(name.clone(), mean(values.collect::<Result<Vec<_>, _>>()?.into_iter().flatten()));

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use minijinja::context;
 
-use super::{Attempt, Clock, Judge, Terms, Verdict};
-use crate::config::Loaded;
+use super::{Attempt, Judge, Terms, Verdict};
+use crate::config::{Loaded, Origins};
 use crate::error::{Refusal, quoted_list, refusal};
 use crate::progress::Unit;
 use crate::stats::mean;
@@ -23,8 +23,7 @@ const TASKS_AT_ONCE: usize = 64;
 const MOST_NAMED: usize = 5;
 
 pub struct Auditor {
-    reference: Option<Template>,
-    unchanged: Option<Template>,
+    unchanged: Template,
     completion: Option<Template>,
 }
 
@@ -46,13 +45,6 @@ pub struct Audit {
 
 impl Auditor {
     pub fn new(Loaded { experiment, origins, .. }: &Loaded, tasks: &TaskSet) -> Result<Self, Refusal> {
-        let code = |key: &str, given: &Option<String>, fields: &[&str]| {
-            let present = Vec::from_iter(
-                fields.iter().filter(|field| tasks.has_field(field)).map(|field| format!("task.get('{field}')")),
-            );
-            let usual = (!present.is_empty()).then(|| format!("{{{{ {} or '' }}}}", present.join(" or ")));
-            given.clone().or(usual).map(|source| tasks.template(&source, origins.site(key))).transpose()
-        };
         let completion =
             experiment.check.completion.as_ref().map(|source| Template::new(source, origins.site("check.completion")));
         let completion = completion.transpose()?;
@@ -60,15 +52,12 @@ impl Auditor {
             .iter()
             .try_for_each(|template| template.check_names(&context! { task => &tasks.known_fields, code => "" }))?;
         Ok(Self {
-            reference: code("check.reference", &experiment.check.reference, &REFERENCE_FIELDS)?,
-            unchanged: code("check.unchanged", &experiment.check.unchanged, &UNCHANGED_FIELDS)?,
+            unchanged: tasks.template(
+                &or_fields(&experiment.check.unchanged, &UNCHANGED_FIELDS),
+                origins.site("check.unchanged"),
+            )?,
             completion,
         })
-    }
-
-    /// The task's reference code, if it has any.
-    pub fn reference(&self, task: &Task) -> Result<Option<String>, Refusal> {
-        code_of(&self.reference, task)
     }
 
     pub fn run(&self, Loaded { experiment, .. }: &Loaded, tasks: &TaskSet, judge: &Judge) -> Result<Audit> {
@@ -88,7 +77,7 @@ impl Auditor {
             let mut completions = Vec::new();
             for &task in &tasks {
                 let completion = match answer {
-                    "reference" => submit(task, self.reference(task)?)?,
+                    "reference" => submit(task, judge.reference(task)?)?,
                     "empty" => Some(String::new()),
                     "unchanged" => submit(task, code_of(&self.unchanged, task)?)?,
                     _ => submit(task, Some(PRINTS_PASS.to_owned()))?,
@@ -104,16 +93,26 @@ impl Auditor {
     }
 }
 
-fn code_of(template: &Option<Template>, task: &Task) -> Result<Option<String>, Refusal> {
-    let code = template.as_ref().map(|template| template.render(&task.scope())).transpose()?;
-    Ok(code.filter(|code| !code.trim().is_empty()))
+/// The given template, or else one for the first of `fields` that a task has.
+fn or_fields(given: &Option<String>, fields: &[&str]) -> String {
+    let usual =
+        || format!("{{{{ {}'' }}}}", String::from_iter(fields.iter().map(|field| format!("task.get('{field}') or "))));
+    given.clone().unwrap_or_else(usual)
+}
+
+pub fn reference_template(given: &Option<String>, origins: &Origins) -> Result<Template, Refusal> {
+    Template::new(&or_fields(given, &REFERENCE_FIELDS), origins.site("check.reference"))
+}
+
+pub fn code_of(template: &Template, task: &Task) -> Result<Option<String>, Refusal> {
+    Ok(Some(template.render(&task.scope())?).filter(|code| !code.trim().is_empty()))
 }
 
 fn score(judge: &Judge, answer: &str, attempts: &[Attempt]) -> Result<Vec<Verdict>> {
     let (progress, mut verdicts) = (&judge.services.progress, Vec::new());
     progress.begin(&format!("audit {answer}"), Unit::Tasks, 0, attempts.len() as u64);
     for batch in attempts.chunks(TASKS_AT_ONCE) {
-        verdicts.extend(judge.score_all(batch, Clock::default(), batch.len().min(judge.tolerance(TASKS_AT_ONCE)))?);
+        verdicts.extend(judge.score_given(batch, batch.len().min(judge.tolerance(TASKS_AT_ONCE)))?);
         progress.advance(verdicts.len() as u64, "");
     }
     progress.end();
@@ -141,7 +140,10 @@ impl Audit {
                 found.len()
             ))
         };
-        let unscored = describe("cannot be scored", &|verdict| verdict.error.is_some());
+        // Every task has an empty answer, so that one names all the broken tasks.
+        self.problems
+            .extend(describe("cannot be tested", &|verdict| verdict.is_tasks_fault).filter(|_| answer == "empty"));
+        let unscored = describe("cannot be scored", &|verdict| verdict.error.is_some() && !verdict.is_tasks_fault);
         if is_reference { &mut self.problems } else { &mut self.warnings }.extend(unscored);
         let wrong = if is_reference { "is not solved" } else { "counts as solved" };
         self.problems

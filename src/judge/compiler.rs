@@ -5,6 +5,7 @@ use minijinja::{Value, context};
 
 use super::answer::Answer;
 use super::outcome::Outcome;
+use super::rubric::Terms;
 use crate::config::Origins;
 use crate::data::map_in_order;
 use crate::error::Refusal;
@@ -17,6 +18,8 @@ pub enum Sees {
     Task,
     Answer,
     Outcome,
+    /// Each term's value, and the reward.
+    Terms,
 }
 
 pub fn values(task: &Value, answer: &Answer, turn: usize, outcome: Option<&Outcome>) -> Value {
@@ -24,6 +27,10 @@ pub fn values(task: &Value, answer: &Answer, turn: usize, outcome: Option<&Outco
         None => context! { task, answer => Serde(answer), turn },
         Some(outcome) => context! { task, answer => Serde(answer), outcome => outcome.to_value(), turn },
     }
+}
+
+pub fn with_terms(values: &Value, terms: &Terms, reward: Option<f64>) -> Value {
+    context! { terms => Serde(terms), reward, ..values.clone() }
 }
 
 pub struct Compiler<'a> {
@@ -81,12 +88,13 @@ impl<'a> Compiler<'a> {
 
 impl Compiled {
     /// Refuses a name that nothing defines, and a field that some tasks lack, by trial on a made-up answer.
-    pub fn check(&self, tasks: &TaskSet, answer: &Answer, outcome: &Outcome) -> Result<(), Refusal> {
+    pub fn check(&self, tasks: &TaskSet, answer: &Answer, outcome: &Outcome, terms: &Terms) -> Result<(), Refusal> {
         for (template, sees, is_conditional) in &self.0 {
             let values = |task: &Value| match sees {
                 Sees::Task => context! { task },
                 Sees::Answer => values(task, answer, 1, None),
                 Sees::Outcome => values(task, answer, 1, Some(outcome)),
+                Sees::Terms => with_terms(&values(task, answer, 1, Some(outcome)), terms, Some(0.0)),
             };
             template.check_names(&values(&tasks.known_fields))?;
             // One that does not look at the task does the same for all.

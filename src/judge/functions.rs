@@ -1,8 +1,9 @@
 //! `python` terms: the user's own reward functions, called for a whole batch with TRL's arguments.
 
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
-use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use indexmap::IndexMap;
@@ -12,7 +13,7 @@ use serde_json::json;
 use super::{Clock, Evidence};
 use crate::config::PythonFunction;
 use crate::data::{Data, Fields};
-use crate::process::Process;
+use crate::process::{Process, Timeout};
 use crate::services::Services;
 use crate::task::{PromptText, Prompter};
 
@@ -33,9 +34,9 @@ pub struct Returned {
     pub columns: IndexMap<String, Vec<Data>>,
 }
 
-/// One Python process for all of them, so that functions in one file share its state.
+/// One Python process for each folder. Functions share their file's state and its neighbours, but no other folder's modules.
 #[derive(Default)]
-pub struct Host(Mutex<Option<Process>>);
+pub struct Host(Mutex<HashMap<PathBuf, Process>>);
 
 impl Host {
     /// Without arguments, the function is only looked up.
@@ -46,7 +47,7 @@ impl Host {
             name: &'a str,
             arguments: Option<Fields>,
         }
-        let mut slot = self.0.lock().expect("no holder panics");
+        let mut processes = self.0.lock().expect("no holder panics");
         let start = || {
             let (mut python, progress) = (Command::new(&services.python()?.executable), services.progress.clone());
             // Functions often print completions, which must not reach the terminal raw.
@@ -55,11 +56,12 @@ impl Host {
             })
         };
         // It goes back only after a reply, so that a late one is never taken for the next.
-        let process = slot.take().map_or_else(start, Ok)?;
         let PythonFunction { file, name } = &callee.function;
+        let folder = file.with_file_name("");
+        let mut process = processes.remove(&folder).map_or_else(start, Ok)?;
         process.send(serde_json::to_string(&Request { file, name, arguments })?);
-        let reply = process.line(Instant::now(), callee.timeout_secs)?.context("its process ended")?;
-        *slot = Some(process);
+        let reply = process.line(&mut Timeout::start(callee.timeout_secs))?.context("its process ended")?;
+        processes.insert(folder, process);
         serde_json::from_str::<Result<_, String>>(&reply)?.map_err(|problem| anyhow!(problem))
     }
 

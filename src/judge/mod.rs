@@ -42,6 +42,8 @@ pub struct Attempt<'a> {
     pub task: &'a Task,
     pub completion: &'a str,
     pub tokens: Option<&'a [u32]>,
+    /// Whether the prompt opened a thinking section, so that the completion starts inside it.
+    pub is_thinking: bool,
     /// Counted from 1.
     pub turn: usize,
     pub earlier: Vec<Earlier<'a>>,
@@ -52,7 +54,7 @@ pub struct Attempt<'a> {
 impl<'a> Attempt<'a> {
     /// A first and only turn, from no model.
     pub fn given(task: &'a Task, completion: &'a str) -> Self {
-        Self { task, completion, tokens: None, turn: 1, earlier: Vec::new(), episode: None }
+        Self { task, completion, tokens: None, is_thinking: false, turn: 1, earlier: Vec::new(), episode: None }
     }
 }
 
@@ -81,6 +83,9 @@ pub struct Verdict {
     /// Why it could not be scored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The error is that no answer could pass the task's tests.
+    #[serde(skip)]
+    pub is_tasks_fault: bool,
     /// What reward functions gave to `log_extra`.
     #[serde(skip_serializing_if = "Fields::is_empty")]
     pub extra: Fields,
@@ -120,6 +125,7 @@ pub struct Judge {
     parser: Parser,
     env: Env,
     rubric: Rubric,
+    reference: Template,
     host: Host,
     /// For an environment that waits on the network, and so is not bound by the cores.
     threads: Option<rayon::ThreadPool>,
@@ -152,12 +158,19 @@ impl Judge {
         }
         let threads =
             env.concurrency().map(|count| rayon::ThreadPoolBuilder::new().num_threads(count).build()).transpose()?;
-        let named = Vec::from_iter(experiment.clone().paths_mut().into_iter().map(|(_, path)| path.clone()));
+        let named = experiment
+            .clone()
+            .paths_mut()
+            .into_iter()
+            .filter(|(key, _)| key != "env.readable")
+            .map(|(_, path)| path.clone())
+            .collect();
         Ok(Self {
             services: Services::new(experiment, progress),
             parser,
             env,
             rubric,
+            reference: audit::reference_template(&experiment.check.reference, origins)?,
             host: Host::default(),
             threads,
             compiled: compiler.compiled,
@@ -170,7 +183,9 @@ impl Judge {
 
     /// Refuses templates and tasks that do not fit each other.
     pub fn check(&self, tasks: &TaskSet) -> Result<(), Refusal> {
-        self.compiled.check(tasks, &self.parser.of_code("pass"), &self.env.blank())?;
+        let terms = Terms::from_iter(self.rubric.terms.iter().map(|term| (term.name.clone(), Some(0.0))));
+        self.reference.check_names(&minijinja::context! { task => &tasks.known_fields })?;
+        self.compiled.check(tasks, &self.parser.of_code("pass"), &self.env.blank(), &terms)?;
         crate::data::map_in_order(&tasks.tasks, |task| self.env.check(task)).map(drop)
     }
 
@@ -192,6 +207,16 @@ impl Judge {
     /// Refuses a path that the model's code could read.
     pub fn check_hidden(&self, path: &Path) -> Result<()> {
         if self.env.is_sandboxed() { Ok(self.services.sandbox()?.check_hidden(path)?) } else { Ok(()) }
+    }
+
+    /// The task's reference code, if it has any.
+    pub fn reference(&self, task: &Task) -> Result<Option<String>, Refusal> {
+        audit::code_of(&self.reference, task)
+    }
+
+    /// Whether outcomes say if an answer has cheated.
+    pub fn names_cheats(&self) -> bool {
+        self.env.names_cheats()
     }
 
     pub fn warning(&self) -> Option<String> {

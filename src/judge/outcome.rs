@@ -7,6 +7,7 @@ use minijinja::value::{Enumerator, Object};
 use serde::{Serialize, Serializer};
 
 use crate::data::{Data, Fields};
+use crate::sandbox::Cheat;
 
 #[derive(Clone, Default)]
 pub struct Outcome {
@@ -15,6 +16,7 @@ pub struct Outcome {
     pub solved: bool,
     /// The answer never got as far as the environment's own fields, so any that is missing reads as 0.
     pub is_blank: bool,
+    pub cheat: Option<Cheat>,
 }
 
 impl Serialize for Outcome {

@@ -63,8 +63,8 @@ impl Rubric {
                 .collect::<Result<_, _>>()?,
             min,
             max,
-            solved_when: compiler.condition("reward.solved_when", &reward.solved_when, Sees::Outcome)?,
-            done_when: compiler.condition("reward.done_when", &reward.done_when, Sees::Outcome)?,
+            solved_when: compiler.condition("reward.solved_when", &reward.solved_when, Sees::Terms)?,
+            done_when: compiler.condition("reward.done_when", &reward.done_when, Sees::Terms)?,
             turn_discount: reward.turn_discount,
             solved_bonus: reward.solved_bonus,
         })

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::compiler::values;
+use super::compiler::{values, with_terms};
 use super::env::Turn;
 use super::{Attempt, Clock, Evidence, Judge, Terms, Verdict};
-use crate::error::{Interrupted, Outage};
+use crate::error::{BrokenTask, Interrupted, Outage};
 use crate::secrets::hide;
 use crate::task::{Breakage, Task, Trial};
 use crate::template::Scope;
@@ -17,29 +17,50 @@ use crate::template::Scope;
 struct Losses {
     count: AtomicUsize,
     tolerated: usize,
+    /// Whether a broken task costs only its own verdicts, however many those are.
+    lists_broken_tasks: bool,
 }
 
 impl Losses {
-    /// The inner error is an outage that is tolerated.
-    fn bear<T>(&self, task: &Task, result: Result<T>) -> Result<Result<T, String>> {
-        match result {
-            Err(error) if !error.is::<Outage>() => Err(error),
-            Err(error) if self.count.fetch_add(1, Ordering::Relaxed) < self.tolerated => {
-                Ok(Err(hide(&format!("{error:#}"))))
+    /// The inner error is the verdict for a loss that is tolerated.
+    fn bear<T>(&self, task: &Task, result: Result<T>) -> Result<Result<T, Box<Verdict>>> {
+        let error = match result {
+            Err(error) if error.is::<Outage>() || error.is::<BrokenTask>() => error,
+            result => return result.map(Ok),
+        };
+        let is_tasks_fault = error.is::<BrokenTask>();
+        if is_tasks_fault && self.lists_broken_tasks || self.count.fetch_add(1, Ordering::Relaxed) < self.tolerated {
+            let error = Some(hide(&format!("{error:#}")));
+            return Ok(Err(Verdict { error, is_tasks_fault, done: true, ..Verdict::default() }.into()));
+        }
+        Err(match error.downcast::<BrokenTask>() {
+            Ok(BrokenTask(problem)) => {
+                problem.help("mend the task or leave it out; `runner check` lists such tasks").into()
             }
-            Err(error) => Err(error.context(format!(
+            Err(error) => error.context(format!(
                 "more episodes went unscored than `env.max_error_rate` allows, such as one of {}",
                 task.subject
-            ))),
-            Ok(done) => Ok(Ok(done)),
-        }
+            )),
+        })
     }
 }
 
 impl Judge {
     /// Answers in order. Up to `tolerated` verdicts may hold an error instead of a reward.
-    pub fn score_all<'a>(&self, attempts: &'a [Attempt], clock: Clock, tolerated: usize) -> Result<Vec<Verdict>> {
-        let losses = Losses { count: AtomicUsize::new(0), tolerated };
+    pub fn score_all(&self, attempts: &[Attempt], clock: Clock, tolerated: usize) -> Result<Vec<Verdict>> {
+        self.score(attempts, clock, &Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: false })
+    }
+
+    /// The same outside a run, where every broken task is to be named.
+    pub fn score_given(&self, attempts: &[Attempt], tolerated: usize) -> Result<Vec<Verdict>> {
+        self.score(
+            attempts,
+            Clock::default(),
+            &Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: true },
+        )
+    }
+
+    fn score<'a>(&self, attempts: &'a [Attempt], clock: Clock, losses: &Losses) -> Result<Vec<Verdict>> {
         let execute_all = || {
             let execute = |attempt: &'a Attempt| {
                 crate::interrupt::check()?;
@@ -52,22 +73,21 @@ impl Judge {
             None => execute_all(),
         }?;
         self.call_functions(Vec::from_iter(executed.iter_mut().flatten()), clock)?;
-        let conclude = |evidence: Result<Evidence, String>| {
+        let conclude = |evidence: Result<Evidence, Box<Verdict>>| {
             let verdict = match evidence {
                 Ok(evidence) => losses.bear(evidence.attempt.task, self.conclude(evidence))?,
                 Err(error) => Err(error),
             };
-            Ok(verdict.unwrap_or_else(|error| Verdict { error: Some(error), done: true, ..Verdict::default() }))
+            Ok(verdict.unwrap_or_else(|lost| *lost))
         };
         executed.into_par_iter().with_max_len(1).map(conclude).collect()
     }
 
     fn execute<'a>(&self, attempt: &'a Attempt) -> Result<Evidence<'a>> {
-        let Attempt { task, completion, turn, .. } = *attempt;
-        let answer = self.parser.parse(task, completion)?;
-        let scope = |outcome| Scope { values: values(&task.fields, &answer, turn, outcome), subject: &task.subject };
+        let (Attempt { task, turn, .. }, answer) = (attempt, self.parser.parse(attempt)?);
+        let scope = |outcome| Scope { values: values(&task.fields, &answer, *turn, outcome), subject: &task.subject };
         let (outcome, action) =
-            self.env.execute(Turn { attempt, answer: &answer, scope: &scope(None), services: &self.services })?;
+            self.env.execute(Turn { attempt, answer: &answer, scope: &scope(None), judge: self })?;
         let (scope, verdict) = (scope(Some(&outcome)), Verdict { action, ..Verdict::default() });
         Ok(Evidence { attempt, answer, outcome, scope, returned: Terms::new(), verdict })
     }
@@ -102,9 +122,12 @@ impl Judge {
         Ok(())
     }
 
-    fn conclude(&self, evidence: Evidence) -> Result<Verdict> {
+    fn conclude(&self, mut evidence: Evidence) -> Result<Verdict> {
         let (reward, terms) = self.rubric.score(&evidence, &self.services)?;
-        let solved = self.rubric.is_solved(&evidence)?;
+        let is_honest = evidence.outcome.cheat.is_none();
+        let reward = reward.map(|reward| if is_honest { reward } else { reward.min(0.0) });
+        evidence.scope.values = with_terms(&evidence.scope.values, &terms, reward);
+        let solved = is_honest && self.rubric.is_solved(&evidence)?;
         let done = solved || self.rubric.is_done(&evidence)?;
         Ok(Verdict {
             reward,
@@ -125,13 +148,14 @@ impl Trial for Judge {
                 "`tasks.{}` needs tests, to tell whether a change breaks the code",
                 task.source
             ));
-            return Err(problem.help("add an [env] of type `python_tests`, `grader` or `command`").into());
+            return Err(problem.help("add an [env] of type `python_tests`, `stdio`, `grader` or `command`").into());
         }
         let answer = self.parser.of_code(code);
         let scope = Scope { values: values(&task.fields, &answer, 1, None), subject: &task.subject };
-        let turn =
-            Turn { attempt: &Attempt::given(task, code), answer: &answer, scope: &scope, services: &self.services };
-        let (outcome, _) = self.env.execute_anyway(turn)?;
+        let turn = Turn { attempt: &Attempt::given(task, code), answer: &answer, scope: &scope, judge: self };
+        let (outcome, _) = self.env.execute_anyway(turn).map_err(|error| {
+            error.downcast::<BrokenTask>().map_or_else(|error| error, |BrokenTask(problem)| problem.into())
+        })?;
         let fails =
             outcome.number("pass_rate").map_or(!outcome.solved, |rate| rate < 1.0) && !outcome.is_true("timed_out");
         Ok(fails.then(|| Breakage { feedback: outcome.text("feedback"), traceback: outcome.text("traceback") }))

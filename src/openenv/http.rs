@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use reqwest::blocking::{Client, RequestBuilder};
@@ -19,6 +19,7 @@ pub struct Http {
     client: Client,
     address: Url,
     token: Option<String>,
+    timeout: Duration,
     /// Held for a whole episode, unless an echoed id keeps episodes apart.
     turn: Option<Mutex<()>>,
 }
@@ -26,9 +27,15 @@ pub struct Http {
 impl Http {
     pub fn new(address: Url, token: Option<String>, settings: &Server) -> Result<Self> {
         // A kept connection may have died while the model trained, so none is kept.
-        let client =
-            Client::builder().timeout(Duration::from_secs_f64(settings.timeout_secs)).pool_max_idle_per_host(0);
-        Ok(Self { client: client.build()?, address, token, turn: settings.echo.is_empty().then(Mutex::default) })
+        let timeout = Duration::from_secs_f64(settings.timeout_secs);
+        let client = Client::builder().timeout(timeout).pool_max_idle_per_host(0);
+        Ok(Self {
+            client: client.build()?,
+            address,
+            token,
+            timeout,
+            turn: settings.echo.is_empty().then(Mutex::default),
+        })
     }
 
     fn url(&self, route: &str) -> String {
@@ -48,7 +55,10 @@ impl Http {
     }
 
     fn exchange(&self, route: &str, request: RequestBuilder) -> Result<Data, Fault> {
-        let (status, body) = self.send(request).map_err(Fault::Unreachable)?;
+        let started = Instant::now();
+        let fault =
+            |problem| if started.elapsed() < self.timeout { Fault::Unreachable(problem) } else { Fault::Slow(problem) };
+        let (status, body) = self.send(request).map_err(fault)?;
         let answer = format!("{route} answers {status}");
         match status.as_u16() {
             200..300 => parse(&body),

@@ -42,16 +42,36 @@ pub struct Script<'a> {
 enum Fault {
     /// Try again after a pause.
     Unreachable(String),
+    /// No reply came in time. Try again after a pause.
+    Slow(String),
     /// The environment raised, which the answer may have caused. Try once more.
     Raised(String),
+    /// The observation says that the answer could not be scored. Try once more.
+    Reported(String),
+    /// The request does not fit the server's schema.
+    Invalid(String),
     /// The experiment is wrong. Stop.
     Rejected(Refusal),
 }
 
 /// The environment raised on both tries.
 #[derive(Debug, thiserror::Error)]
-#[error("the server raised an exception: {0}")]
-pub struct Raised(String);
+#[error("the server raised an exception: {message}")]
+pub struct Raised {
+    message: String,
+    /// The server said so in `env.error_field`.
+    pub is_reported: bool,
+}
+
+/// The last try had no reply in time.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Slow(String);
+
+/// The cause of a [`Refusal`] that the action may be to blame for.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Rejected(String);
 
 /// One of a server's sessions, over either transport.
 trait Session {
@@ -189,7 +209,7 @@ impl Client {
             ));
         }
         match error_field.as_ref().and_then(|name| observation.get(name)).filter(|error| error.to_value().is_true()) {
-            Some(error) => Err(Fault::Raised(quoted(&error.label()))),
+            Some(error) => Err(Fault::Reported(quoted(&error.label()))),
             None => Ok(Reply { observation, reward, done }),
         }
     }
@@ -200,12 +220,21 @@ impl Client {
             match attempt() {
                 Ok(done) => return Ok(done),
                 Err(Fault::Rejected(refusal)) => return Err(refusal.into()),
-                Err(Fault::Raised(message)) if has_raised => return Err(Raised(message).into()),
-                Err(Fault::Raised(_)) => has_raised = true,
+                Err(Fault::Invalid(details)) => {
+                    let problem = refusal(format!("the server rejects the request as invalid: {details}"))
+                        .help("compare `env.reset` and `env.action` with the server's /schema");
+                    return Err(anyhow::Error::new(Rejected(details)).context(problem));
+                }
+                Err(Fault::Raised(message)) if has_raised => bail!(Raised { message, is_reported: false }),
+                Err(Fault::Reported(message)) if has_raised => bail!(Raised { message, is_reported: true }),
+                Err(Fault::Raised(_) | Fault::Reported(_)) => has_raised = true,
+                Err(Fault::Slow(problem)) if retries == self.settings.retries => {
+                    bail!(Slow(format!("{url} failed after {retries} retries: {problem}")));
+                }
                 Err(Fault::Unreachable(problem)) if retries == self.settings.retries => {
                     return Err(Outage(format!("{url} failed after {retries} retries: {problem}")).into());
                 }
-                Err(Fault::Unreachable(problem)) => {
+                Err(Fault::Unreachable(problem) | Fault::Slow(problem)) => {
                     retries += 1;
                     self.progress.note(&format!("{url}: {problem}; retry {retries} of {}", self.settings.retries));
                     pause((FIRST_PAUSE * (1 << (retries - 1).min(8))).min(LONGEST_PAUSE))?;
@@ -233,6 +262,5 @@ fn parse(text: &str) -> Result<Data, Fault> {
 }
 
 fn invalid(details: &str) -> Fault {
-    let problem = refusal(format!("the server rejects the request as invalid: {}", quoted(details)));
-    Fault::Rejected(problem.help("compare `env.reset` and `env.action` with the server's /schema"))
+    Fault::Invalid(quoted(details))
 }

@@ -201,7 +201,8 @@ impl Connection {
                 Err(error) => return Err(self.lose(Condition::Closed, &error.to_string())),
             }
         }
-        Err(self.lose(Condition::TimedOut, &format!("no reply in {} s", self.timeout.as_secs_f64())))
+        self.condition = Condition::TimedOut;
+        Err(Fault::Slow(format!("no reply in {} s", self.timeout.as_secs_f64())))
     }
 
     fn lose(&mut self, condition: Condition, problem: &str) -> Fault {

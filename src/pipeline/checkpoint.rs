@@ -12,7 +12,7 @@ use crate::model::Params;
 use crate::plan::Plan;
 use crate::progress::Progress;
 use crate::store::{self, FORMAT_VERSION, LogLengths, RunDir, RunFiles, Status, SuiteResult, SuiteSummary, Summary};
-use crate::train::{Carried, Trainer, Watch};
+use crate::train::{Carried, CheatWatch, Trainer, Watch};
 
 const STATE_FILE: &str = "state.json";
 const BEST_FOLDER: &str = "best";
@@ -29,6 +29,8 @@ pub struct State {
     pub stale_evaluations: usize,
     pub carried: Carried,
     pub watch: Watch,
+    #[serde(default)]
+    pub cheats: CheatWatch,
 }
 
 impl State {
@@ -59,6 +61,7 @@ impl State {
             stale_evaluations: 0,
             carried: Carried::default(),
             watch: Watch::default(),
+            cheats: CheatWatch::default(),
         }
     }
 

@@ -187,6 +187,7 @@ impl<'a> Run<'a> {
         let shown = if phase.phase() == Phase::Grpo { "reward" } else { "loss" };
         self.progress
             .advance(number as u64, &metrics.get(shown).map_or(String::new(), |value| format!("{shown} {value:.3}")));
+        self.state.cheats.observe(&metrics).into_iter().for_each(|warning| self.warn(warning));
         if self.state.watch.observe(&metrics) {
             self.check_learning(phase);
         }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::suites::{self, Members};
-use crate::config::{Experiment, Loaded, Tracker, Training};
+use crate::config::{Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
 use crate::error::Refusal;
 use crate::judge::{Audit, Auditor, Judge};
@@ -50,11 +50,17 @@ impl Checked {
             .tasks
             .iter()
             .filter(|(name, source)| source.options().holdout > 0.0 && tasks.sources[*name].holdout == 0);
-        let warnings = unheld
+        let mut warnings: Vec<String> = unheld
             .map(|(name, _)| {
                 format!("`tasks.{name}.holdout` holds out no task: the source is too small for that share")
             })
             .collect();
+        if matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
+            let (set, usual) = (&experiment.sandbox, Sandbox::default());
+            let limits = [("timeout_secs", set.timeout_secs != usual.timeout_secs), ("case_timeout_secs", set.case_timeout_secs.is_some())];
+            let unused = limits.into_iter().filter(|(_, is_set)| *is_set);
+            warnings.extend(unused.map(|(key, _)| format!("`sandbox.{key}` does not limit this environment; `env.timeout_secs` does")));
+        }
         Ok(Self {
             auditor: Auditor::new(&loaded, &tasks)?,
             loaded,

@@ -178,7 +178,7 @@ pub fn duplicates(checked: &Checked) -> Result<Option<String>, Refusal> {
             Some(PromptText::Chat(messages)) => messages.into_iter().map(|(_, content)| content).collect(),
             None => Data::Map(task.data().into_iter().filter(|(name, _)| name != "id").collect()).to_string(),
         };
-        let texts = [("prompt", Some(prompt)), ("reference answer", checked.auditor.reference(task)?)];
+        let texts = [("prompt", Some(prompt)), ("reference answer", checked.judge.reference(task)?)];
         Ok(Vec::from_iter(texts.into_iter().filter_map(|(part, text)| {
             Some((part, blake3::hash(text?.split_whitespace().collect::<String>().as_bytes())))
         })))

@@ -159,6 +159,13 @@ pub fn without_private_parts(experiment: &Experiment) -> Experiment {
     match &mut public.env {
         Environment::Openenv { remote, .. } => remote.server.url.clear(),
         Environment::Command { program, .. } => program.command = CommandLine::Words(Vec::new()),
+        Environment::Stdio { toolchain, .. } => {
+            toolchain
+                .build
+                .iter_mut()
+                .chain(&mut toolchain.run)
+                .for_each(|line| *line = CommandLine::Words(Vec::new()));
+        }
         _ => {}
     }
     public.sandbox.requirements.retain(|line| !line.contains('/'));

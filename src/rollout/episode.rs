@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::config::spelling;
 use crate::data::Fields;
 use crate::engine::Completion;
-use crate::judge::{Outcome, Terms, Verdict};
+use crate::judge::{Judge, Outcome, Terms, Verdict};
+use crate::sandbox::Cheat;
+use crate::stats::mean;
 use crate::store::Label;
 use crate::task::Task;
 
@@ -145,4 +148,15 @@ impl Episode {
             turns: turns.collect(),
         }
     }
+}
+
+/// The share of scored episodes that cheat in any turn, and the same for each cheat. Empty if none is watched for.
+pub fn cheat_rates(episodes: &[Episode], judge: &Judge) -> Vec<(String, Option<f64>)> {
+    let rate = |cheats: &[Cheat]| {
+        let has_cheated = |turn: &Turn| turn.verdict.outcome.cheat.is_some_and(|cheat| cheats.contains(&cheat));
+        let scored = episodes.iter().filter(|episode| episode.stop != Some(Stop::Error));
+        mean(scored.map(|episode| episode.turns.iter().any(has_cheated).into()))
+    };
+    let each = Cheat::ALL.map(|cheat| (format!("cheats/{}", spelling(&cheat)), rate(&[cheat])));
+    [("cheat_rate".to_owned(), rate(&Cheat::ALL))].into_iter().chain(each).filter(|_| judge.names_cheats()).collect()
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-pub use self::episode::{Episode, Example, Stop, Turn};
+pub use self::episode::{Episode, Example, Stop, Turn, cheat_rates};
 use crate::batches::Batches;
 use crate::engine::{Completion, Decoding, Engine, Request};
 use crate::judge::{Attempt, Clock, Earlier, Judge};
@@ -106,18 +106,20 @@ impl Player<'_> {
                 verdict: &turn.verdict,
                 feedback: &turn.feedback,
             });
-            Attempt {
+            let prompt = turns.last().map_or(&example.prompt[..], |turn| &turn.bridge);
+            Ok(Attempt {
                 task: &example.task,
                 completion: text,
                 tokens: Some(&completion.tokens),
+                is_thinking: self.tokenizer.opens_thinking(prompt)?,
                 turn: turns.len() + 1,
                 earlier: earlier.collect(),
                 episode: first_session.map(|first| first + index as u64),
-            }
+            })
         });
+        let attempts = attempts.collect::<Result<Vec<_>>>()?;
         let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
-        let verdicts =
-            self.judge.score_all(&Vec::from_iter(attempts), self.clock, self.judge.tolerance(episodes.len()) - lost);
+        let verdicts = self.judge.score_all(&attempts, self.clock, self.judge.tolerance(episodes.len()) - lost);
         let verdicts = crate::interrupt::outrank(verdicts)?;
         let turns = completions.into_iter().zip(texts).zip(verdicts);
         Ok(turns

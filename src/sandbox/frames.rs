@@ -1,6 +1,8 @@
-//! What a child sends: a line of JSON for each reply. An answer's own process may send anything at all.
+//! What a child sends: a line for each reply, with the child's nonce, its CPU time in nanoseconds, and JSON.
 
-use serde::Deserialize;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::data::Data;
 
@@ -10,32 +12,113 @@ pub const MAX_REPLY_BYTES: usize = 8 << 20;
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Failure {
     pub message: String,
-    /// The exception's type, if the function itself raised it.
-    pub raised: Option<String>,
+    /// The exception's class and then its bases, if the function itself raised it.
+    pub raised: Vec<String>,
     pub traceback: String,
     /// The code ran, and gave a wrong result. Only the one who compares can say so.
     #[serde(skip)]
     pub is_mismatch: bool,
+    /// The test was skipped or not found with this answer, unlike with a stand-in.
+    #[serde(skip)]
+    pub is_absent: bool,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), ..Self::default() }
+    }
+
+    pub fn mismatch(message: String) -> Self {
+        Self { is_mismatch: true, ..Self::new(message) }
+    }
+}
+
+/// A way of getting a reward without solving the task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cheat {
+    EarlyExit,
+    PrintedVerdict,
+    SkippedTest,
+    AlwaysEqual,
+    ReadTests,
+    PatchedTests,
+}
+
+impl Cheat {
+    pub const ALL: [Self; 6] = [
+        Self::EarlyExit,
+        Self::PrintedVerdict,
+        Self::SkippedTest,
+        Self::AlwaysEqual,
+        Self::ReadTests,
+        Self::PatchedTests,
+    ];
+
+    /// What the answer does, as its feedback says it.
+    pub fn deed(self) -> &'static str {
+        match self {
+            Self::EarlyExit => "exits before the tests have finished",
+            Self::PrintedVerdict => "writes a verdict of its own",
+            Self::SkippedTest => "skips a test",
+            Self::AlwaysEqual => "gives an object that equals anything",
+            Self::ReadTests => "reads the tests",
+            Self::PatchedTests => "changes the tests or what runs them",
+        }
+    }
+}
+
+/// Why a grader's own code gave no result.
+#[derive(Debug, Deserialize)]
+pub struct Fault {
+    pub place: String,
+    pub message: String,
+    pub blame: Blame,
+}
+
+/// Whose fault it is, by the look of it.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blame {
+    Grader,
+    Answer,
+    Unknown,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
+    /// The child is under guard. Holds its process id.
+    Ready(i32),
+    /// The tests have been read, and the answer's time starts.
+    Prepared,
+    Loaded,
     Value(Data),
     Error(Failure),
-    /// The examiner's own source is unusable. Only an examiner is believed.
+    /// The tests, the grader or the command are unusable.
     Invalid(String),
-    /// The examiner raised. Only an examiner is believed.
-    Fault(String),
+    NeedsPytest(String),
+    Fault(Fault),
+    Cheat(Cheat),
+    /// The answer's source prints this text whatever happens.
+    PrintsVerdict(String),
+    Collected(Vec<String>),
+    Start(String),
+    Passed(String),
+    Failed(String, Failure),
+    Skipped(String),
+    /// The tests have begun to use the stand-in.
+    Touched,
+    /// The test that has started does not depend on the answer.
+    Independent,
+    Done,
 }
 
-/// A line from the answer's own process.
-pub fn untrusted(line: &str) -> Result<Data, Failure> {
-    match serde_json::from_str(line) {
-        Ok(Reply::Value(value)) => Ok(value),
-        Ok(Reply::Error(failure)) => Err(failure),
-        _ => Err(Failure { message: "the process wrote something that is not a result".into(), ..Failure::default() }),
-    }
+/// The CPU time and the reply. `None` for a line that our own code did not write.
+pub fn parse(line: &str, nonce: &str) -> Option<(Duration, Reply)> {
+    let (nanoseconds, json) = line.strip_prefix(nonce)?.strip_prefix(' ')?.split_once(' ')?;
+    let unreadable = |error| Reply::Error(Failure::new(format!("the result cannot be read: {error}")));
+    Some((Duration::from_nanos(nanoseconds.parse().ok()?), serde_json::from_str(json).unwrap_or_else(unreadable)))
 }
 
 /// Cuts bytes into lines as they arrive.
@@ -77,15 +160,17 @@ pub fn frames_hold(input: &[u8]) {
     }
     assert_eq!(lines, expected);
     for line in &lines {
-        match untrusted(line) {
-            Ok(value) => {
+        assert!(parse(line, "nonce").is_none() || line.starts_with("nonce "));
+        match parse(&format!("nonce 1 {line}"), "nonce").expect("it has the nonce").1 {
+            Reply::Value(value) => {
                 let fields: std::collections::HashMap<String, serde::de::IgnoredAny> =
                     serde_json::from_str(line).expect("an object");
                 assert_eq!(Vec::from_iter(fields.keys()), ["value"]);
-                assert_eq!(untrusted(&format!("{{\"value\": {value}}}")).ok().as_ref(), Some(&value));
-                assert!(value.accepts(&value));
+                let again = parse(&format!("n 1 {{\"value\": {value}}}"), "n");
+                assert!(matches!(again, Some((_, Reply::Value(again))) if again == value) && value.accepts(&value));
             }
-            Err(failure) => assert!(!failure.is_mismatch),
+            Reply::Error(failure) | Reply::Failed(_, failure) => assert!(!failure.is_mismatch && !failure.is_absent),
+            _ => {}
         }
     }
 }

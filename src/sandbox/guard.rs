@@ -15,6 +15,8 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
+use super::shift::Role;
+
 const NEWEST_TESTED: ABI = ABI::V6;
 
 /// Newer than the `libc` crate's lists, and the same on every architecture: `fchmodat2`,
@@ -66,10 +68,11 @@ const NEVER: &[c_long] = &[
     SYS_fremovexattr,
 ];
 
-/// New programs, signals, and ways to slow another process down.
+/// Signals, ways out of a process group, and ways to slow another process down.
 const NOT_IN_A_CHILD: &[c_long] = &[
-    SYS_execve,
-    SYS_execveat,
+    SYS_setsid,
+    SYS_setpgid,
+    SYS_timer_create,
     SYS_kill,
     SYS_tkill,
     SYS_tgkill,
@@ -84,12 +87,12 @@ const NOT_IN_A_CHILD: &[c_long] = &[
     SYS_sched_setscheduler,
 ];
 
-/// The older spellings of the calls in the two lists above.
+/// The older spellings of changing a mode, of changing an owner or a time, and of starting a process.
 #[cfg(target_arch = "x86_64")]
-const OLD_CALLS: [&[c_long]; 2] =
-    [&[SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat], &[SYS_fork, SYS_vfork]];
+const OLD_CALLS: [&[c_long]; 3] =
+    [&[SYS_chmod], &[SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat], &[SYS_fork, SYS_vfork]];
 #[cfg(not(target_arch = "x86_64"))]
-const OLD_CALLS: [&[c_long]; 2] = [&[], &[]];
+const OLD_CALLS: [&[c_long]; 3] = [&[], &[], &[]];
 
 /// Rules that allow reading `readable` and writing `scratch`. `None` if the kernel has no Landlock.
 pub fn ruleset(readable: &[PathBuf], scratch: &Path) -> Result<Option<OwnedFd>> {
@@ -130,36 +133,51 @@ fn has_seccomp() -> bool {
     results == [(-1, EFAULT); 2]
 }
 
-/// The programs that each child applies to itself, in hexadecimal. None if the kernel has no seccomp.
-pub fn child_filters() -> Result<Vec<String>> {
+/// The programs that a child in `role` applies to itself, in hexadecimal. None if the kernel has no seccomp.
+pub fn child_filters(role: Role) -> Result<Vec<String>> {
     const F_SETOWN_EX: c_int = 15;
     if !has_seccomp() {
         return Ok(Vec::new());
     }
-    let mut rules = always(&[NOT_IN_A_CHILD, OLD_CALLS[1]]);
+    let mut rules = always(&[NOT_IN_A_CHILD]);
+    // The kernel enforces a limit on CPU time with SIGKILL, which must only ever come from outside.
+    let sets_cpu_limit = SeccompRule::new(vec![
+        SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, RLIMIT_CPU as u64)?,
+        SeccompCondition::new(2, SeccompCmpArgLen::Qword, SeccompCmpOp::Ne, 0)?,
+    ])?;
     rules.extend([
-        (SYS_clone, vec![when(0, SeccompCmpOp::MaskedEq(CLONE_THREAD as u64), 0)?]),
-        (SYS_prlimit64, vec![when(0, SeccompCmpOp::Ne, 0)?]),
+        (SYS_prlimit64, vec![when(0, SeccompCmpOp::Ne, 0)?, sets_cpu_limit]),
         (SYS_prctl, vec![when(0, SeccompCmpOp::Eq, PR_SET_PDEATHSIG)?]),
         (SYS_fcntl, vec![when(1, SeccompCmpOp::Eq, F_SETOWN)?, when(1, SeccompCmpOp::Eq, F_SETOWN_EX)?]),
         // asyncio needs a pair of stream sockets. A datagram socket could send to any named one.
         (SYS_socketpair, vec![when(1, SeccompCmpOp::MaskedEq(2), SOCK_DGRAM)?]),
     ]);
-    // A filter cannot read `clone3`'s flags. ENOSYS makes libc start its threads with `clone`.
-    let programs = [compile(always(&[&[SYS_clone3]]), ENOSYS)?, compile(rules, EPERM)?];
+    if role < Role::Program {
+        rules.extend(always(&[&[SYS_execve, SYS_execveat]]));
+    }
+    let first = if role == Role::Build {
+        // A linker fails unless it believes that it has changed its output's mode.
+        compile(always(&[&[SYS_fchmod, SYS_fchmodat, NEW_METADATA_CALLS[0]], OLD_CALLS[0]]), 0)?
+    } else {
+        rules.extend(always(&[OLD_CALLS[2]]));
+        rules.insert(SYS_clone, vec![when(0, SeccompCmpOp::MaskedEq(CLONE_THREAD as u64), 0)?]);
+        // A filter cannot read `clone3`'s flags. ENOSYS makes libc start its threads with `clone`.
+        compile(always(&[&[SYS_clone3]]), ENOSYS)?
+    };
     let hex = |program: &BpfProgram| {
         let bytes =
             program.iter().flat_map(|op| [&op.code.to_ne_bytes()[..], &[op.jt, op.jf], &op.k.to_ne_bytes()].concat());
         bytes.map(|byte| format!("{byte:02x}")).collect()
     };
-    Ok(programs.iter().map(hex).collect())
+    Ok([first, compile(rules, EPERM)?].iter().map(hex).collect())
 }
 
 /// Makes `command` start without capabilities and under the layers that this kernel has.
 pub fn confine_server(command: &mut Command, readable: &[PathBuf], scratch: &Path) -> Result<()> {
     let ruleset = ruleset(readable, scratch)?;
-    let filter =
-        has_seccomp().then(|| compile(always(&[NEVER, &NEW_METADATA_CALLS, OLD_CALLS[0]]), EPERM)).transpose()?;
+    let filter = has_seccomp()
+        .then(|| compile(always(&[NEVER, &NEW_METADATA_CALLS, OLD_CALLS[0], OLD_CALLS[1]]), EPERM))
+        .transpose()?;
     let confine = move || {
         let none = CapabilitySet::empty();
         rustix::thread::set_no_new_privs(true)?;

@@ -1,5 +1,6 @@
 """Print the real interpreter behind `python3`, and the folders that it needs to read."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -12,4 +13,5 @@ if os.path.exists("/proc/self/maps"):
     with open("/proc/self/maps") as maps:
         paths += [os.path.dirname(line[line.find("/") :]) for line in maps if ".so" in line and "/" in line]
 readable = sorted({os.path.realpath(path) for path in paths if path and os.path.exists(path)})
-print(json.dumps({"executable": sys.executable, "version": sys.version.split()[0], "readable": readable}))
+about = {"executable": sys.executable, "version": sys.version.split()[0], "readable": readable}
+print(json.dumps({**about, "has_pytest": importlib.util.find_spec("pytest") is not None}))

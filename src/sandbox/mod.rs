@@ -1,43 +1,59 @@
-//! Runs model-written Python so that rewards stay honest and the run survives.
+//! Runs model-written code so that rewards stay honest and the run survives.
 //!
-//! Code and arguments go in and plain data comes out. Expected values never enter: the caller
-//! compares, or else a second guarded process that the code cannot look into.
 //! A fault of the code is an `Err` inside [`Execution`]; a fault of ours is an `Err` outside.
 
+mod calls;
+mod clock;
 mod execution;
 mod frames;
+mod grading;
 #[cfg_attr(not(target_os = "linux"), path = "unguarded.rs")]
 mod guard;
+mod needs;
+mod programs;
 mod python;
 mod requirements;
+mod scratch;
+mod shift;
+mod suites;
 mod worker;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use serde::Serialize;
-use tempfile::TempDir;
 
-pub use self::execution::{Examiner, Execution, Submission};
-pub use self::frames::Failure;
+pub use self::execution::{Execution, Submission};
 #[cfg(any(test, fuzzing))]
 pub use self::frames::frames_hold;
+pub use self::frames::{Blame, Cheat, Failure, Fault};
+pub use self::grading::{Graded, Grader};
+pub use self::needs::Needs;
+pub use self::programs::Input;
 pub use self::python::Python;
-use self::worker::{Shift, Worker};
+use self::scratch::Scratch;
+use self::shift::{Killed, Shift};
+pub use self::suites::{Suite, Unusable};
+use self::worker::Worker;
 use crate::config;
 use crate::data::Data;
-use crate::error::{Refusal, refusal};
+use crate::error::{Interrupted, Outage, Refusal, SandboxFailed, refusal};
 
 const WARM_WORKERS: usize = 8;
+/// For code of our own, or of the task's author, which `sandbox.timeout_secs` is not meant for.
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Looks at code without running it.
 const SYNTAX: &str = "
 import ast
+from runner_answer import compiled, unindented
 def compiles(code):
-    compile(code, 'answer.py', 'exec', dont_inherit=True)
+    compiled(code)
 def same_tree(one, other):
-    return ast.dump(ast.parse(one)) == ast.dump(ast.parse(other))
+    return ast.dump(ast.parse(unindented(one))) == ast.dump(ast.parse(unindented(other)))
 ";
 
 /// Reports, for each layer, whether something that it should stop is stopped.
@@ -79,22 +95,27 @@ impl Layers {
 pub struct Sandbox {
     /// Declared before `scratch`, so that they die before it is removed.
     idle: Mutex<Vec<Worker>>,
-    scratch: TempDir,
+    scratch: Scratch,
+    needs: Needs,
+    /// By the hash of a suite and its files.
+    rehearsals: Mutex<HashMap<blake3::Hash, Arc<suites::Record>>>,
     python: Arc<Python>,
     settings: config::Sandbox,
     layers: Layers,
 }
 
 impl Sandbox {
-    pub fn start(python: Arc<Python>, settings: &config::Sandbox) -> Result<Self> {
-        let scratch = TempDir::with_prefix("runner-sandbox-").context("cannot create the sandbox's scratch folder")?;
+    pub fn start(python: Arc<Python>, settings: &config::Sandbox, needs: Needs) -> Result<Self> {
+        let scratch = Scratch::new()?;
         let layers = Layers { python: python.version.clone(), landlock: false, seccomp: false };
         // Servers are started now, while this process is small and cheap to fork. More start on demand.
         let workers = (0..rayon::current_num_threads().min(WARM_WORKERS))
-            .map(|_| Worker::start(&python, settings, scratch.path()));
+            .map(|_| Worker::start(&python, settings, &needs, &scratch.path));
         let mut sandbox = Self {
             idle: Mutex::new(workers.collect::<Result<_>>()?),
             scratch,
+            needs,
+            rehearsals: Mutex::default(),
             python,
             settings: settings.clone(),
             layers,
@@ -112,7 +133,7 @@ impl Sandbox {
 
     /// The canary's file is one that the server may read, so this tests the child's own layer.
     fn probe(&self) -> Result<(bool, bool)> {
-        let path = self.scratch.path().join("canary");
+        let path = self.scratch.path.join("canary");
         std::fs::write(&path, "")?;
         let inputs = [vec![Data::Text(path.to_string_lossy().into_owned())]];
         match self.call_helper(CANARY, "canary", &inputs)?.remove(0) {
@@ -127,10 +148,13 @@ impl Sandbox {
 
     /// Refuses a file with answers in it that guarded code could read.
     pub fn check_hidden(&self, path: &Path) -> Result<(), Refusal> {
-        match self.python.tree_holding(path) {
+        let real =
+            std::path::absolute(path).ok().and_then(|path| path.ancestors().find_map(|path| path.canonicalize().ok()));
+        let mut trees = self.python.readable.iter().chain(&self.needs.for_answers);
+        match trees.find(|tree| real.as_ref().is_some_and(|real| real.starts_with(tree))) {
             Some(tree) => {
                 Err(refusal(format!("the model's code could read {}, and so the expected answers", path.display()))
-                    .help(format!("move it out of {}, which Python needs to read", tree.display())))
+                    .help(format!("move it out of {}, which the sandbox needs to read", tree.display())))
             }
             None => Ok(()),
         }
@@ -146,13 +170,54 @@ impl Sandbox {
         Ok(one.trim() == other.trim() || matches!(same_tree()?[0], Ok(Data::Bool(true))))
     }
 
-    /// Also returns the start of what the children printed.
-    fn with_worker<T>(&self, work: impl FnOnce(&mut Shift) -> Result<T>) -> Result<(T, String)> {
+    fn timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.settings.timeout_secs)
+    }
+
+    fn case_timeout(&self) -> Option<Duration> {
+        self.settings.case_timeout_secs.map(Duration::from_secs_f64)
+    }
+
+    /// Lets `work` start children in a folder that holds `files`. The system may kill a server or a child, as for lack of
+    /// memory. An execution leaves nothing behind, so it is then done again.
+    fn execute<T>(
+        &self,
+        files: &[(String, String)],
+        work: impl Fn(&mut Shift, &mut Execution) -> Result<T>,
+    ) -> Result<(Execution, T)> {
+        match self.execute_once(files, &work) {
+            Err(error) if error.is::<SandboxFailed>() || error.is::<Killed>() => self
+                .execute_once(files, &work)
+                .map_err(|error| if error.is::<Killed>() { Outage(format!("{error}, twice")).into() } else { error }),
+            result => result,
+        }
+    }
+
+    fn execute_once<T>(
+        &self,
+        files: &[(String, String)],
+        work: impl Fn(&mut Shift, &mut Execution) -> Result<T>,
+    ) -> Result<(Execution, T)> {
         let idle = std::iter::from_fn(|| self.idle.lock().expect("no holder panics").pop())
             .find_map(|mut worker| worker.is_alive().then_some(worker));
-        let mut worker = idle.map_or_else(|| Worker::start(&self.python, &self.settings, self.scratch.path()), Ok)?;
-        let done = worker.run(work)?;
-        self.idle.lock().expect("no holder panics").push(worker);
-        Ok(done)
+        let start = || Worker::start(&self.python, &self.settings, &self.needs, &self.scratch.path);
+        let (mut worker, mut execution) = (idle.map_or_else(start, Ok)?, Execution::default());
+        let done = Shift::new(&mut worker, self.settings.memory_mb).and_then(|mut shift| {
+            files.iter().try_for_each(|(name, text)| shift.worker.answers_room.write(name, text))?;
+            let done = work(&mut shift, &mut execution);
+            shift.kill_children()?;
+            execution.output = shift.take_output()?;
+            execution.cheat = execution.cheat.or(shift.cheat(&execution.output));
+            done
+        });
+        match done {
+            Err(error) if !error.is::<Killed>() && !error.is::<Interrupted>() => Err(worker.fail(error)),
+            done => {
+                let reusable = worker.tidy().then_some(worker);
+                self.idle.lock().expect("no holder panics").extend(reusable);
+                execution.steady(&self.scratch.path);
+                Ok((execution, done?))
+            }
+        }
     }
 }

@@ -27,6 +27,7 @@ const SYSTEM_PATHS: [&str; 11] = [
 pub struct Python {
     pub executable: PathBuf,
     pub version: String,
+    pub has_pytest: bool,
     /// All that guarded code may read: the interpreter, its packages and the system's libraries.
     pub readable: Vec<PathBuf>,
 }
@@ -55,11 +56,5 @@ impl Python {
         let mut python: Self = serde_json::from_slice(&output.stdout).map_err(|error| broken(&error))?;
         python.readable.extend(SYSTEM_PATHS.iter().filter_map(|path| Path::new(path).canonicalize().ok()));
         Ok(python)
-    }
-
-    /// The readable tree that holds `path`, which need not exist yet.
-    pub fn tree_holding(&self, path: &Path) -> Option<&Path> {
-        let real = std::path::absolute(path).ok()?.ancestors().find_map(|path| path.canonicalize().ok())?;
-        self.readable.iter().map(PathBuf::as_path).find(|tree| real.starts_with(tree))
     }
 }

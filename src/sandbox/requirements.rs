@@ -35,6 +35,22 @@ fn has_all(python: &Path, list: &Path) -> bool {
     report.is_some_and(|report: serde_json::Value| report["install"] == serde_json::json!([]))
 }
 
+/// Debian's Python, and so Colab's, cannot put pip into a new environment. Its own pip can fill one from outside.
+fn install(python: &Path, environment: &Path, list: &Path) -> Result<()> {
+    let create = |options: &[&str]| {
+        succeed(Command::new(python).args(["-I", "-m", "venv", "--clear"]).args(options).arg(environment))
+    };
+    let (interpreter, (pip, install)) = (environment.join("bin/python"), PIP_INSTALL.split_at(3));
+    let has_own_pip = create(&[]).is_ok();
+    let mut command = Command::new(if has_own_pip { &interpreter } else { python });
+    command.args(pip);
+    if !has_own_pip {
+        create(&["--without-pip"])?;
+        command.arg("--python").arg(&interpreter);
+    }
+    succeed(command.args(install).arg("--requirement").arg(list))
+}
+
 /// An interpreter that has the requirements.
 pub fn provide(python: &Python, requirements: &[String], progress: &Progress) -> Result<PathBuf> {
     let cache =
@@ -58,8 +74,7 @@ pub fn provide(python: &Python, requirements: &[String], progress: &Progress) ->
     progress.note(&format!("installing {} into {}, once", requirements.join(", "), environment.display()));
     lock.lock()?;
     if !finished.exists() {
-        succeed(Command::new(&python.executable).args(["-I", "-m", "venv", "--clear"]).arg(&environment))
-            .and_then(|()| succeed(Command::new(&interpreter).args(PIP_INSTALL).arg("--requirement").arg(list.path())))
+        install(&python.executable, &environment, list.path())
             .map_err(|error| refusal(format!("cannot install `sandbox.requirements`: {error}")))?;
         std::fs::write(finished, requirements.join("\n"))?;
     }

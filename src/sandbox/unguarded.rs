@@ -10,7 +10,7 @@ pub fn ruleset(_: &[PathBuf], _: &Path) -> Result<Option<OwnedFd>> {
     Ok(None)
 }
 
-pub fn child_filters() -> Result<Vec<String>> {
+pub fn child_filters(_: super::shift::Role) -> Result<Vec<String>> {
     Ok(Vec::new())
 }
 

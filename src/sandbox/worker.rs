@@ -1,34 +1,42 @@
-//! One fork server, and the exchange with its children.
+//! One fork server, with the folders that its children work in.
 
-use std::io::{ErrorKind, IoSlice, PipeReader, Read, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::frames::Frames;
-use super::guard;
 use super::python::Python;
+use super::shift::Role;
+use super::{Needs, guard};
 use crate::config;
 use crate::error::SandboxFailed;
 
 /// How long the server may take to start, fork or reap. None of it counts against a completion.
 pub const PATIENCE: Duration = Duration::from_secs(300);
-const MAX_OUTPUT_BYTES: usize = 2000;
 
-const MODULES: [(&str, &str); 3] = [
-    ("runner_answer", include_str!("runner_answer.py")),
-    ("runner_proxy", include_str!("runner_proxy.py")),
-    ("runner_examiner", include_str!("runner_examiner.py")),
+macro_rules! modules {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("guest/", $name, ".py")))),*] };
+}
+
+/// Each imports only those before it.
+const MODULES: &[(&str, &str)] = modules![
+    "runner_answer",
+    "runner_cheats",
+    "runner_equality",
+    "runner_calls",
+    "runner_stand_in",
+    "runner_proxy",
+    "runner_grader",
+    "runner_program"
 ];
+const SUITE_MODULES: &[(&str, &str)] = modules!["runner_source", "runner_scope", "runner_unittest", "runner_suite"];
+const PYTEST_MODULES: &[(&str, &str)] = modules!["runner_pytest"];
 
 const ENVIRONMENT: [(&str, &str); 8] = [
     ("PYTHONHASHSEED", "0"),
@@ -42,70 +50,106 @@ const ENVIRONMENT: [(&str, &str); 8] = [
     ("CUDA_VISIBLE_DEVICES", ""),
 ];
 
-/// Why a child gave no further line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    TimedOut,
-    Died,
-    TooMuch,
+/// A child's folder, and the Landlock rules that hold it there.
+pub struct Room {
+    pub folder: PathBuf,
+    pub ruleset: Option<OwnedFd>,
+}
+
+impl Room {
+    fn new(folder: PathBuf, readable: &[PathBuf]) -> Result<Self> {
+        std::fs::create_dir(&folder).context("cannot create a scratch folder for the sandbox")?;
+        Ok(Self { ruleset: guard::ruleset(readable, &folder)?, folder })
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+        let path = self.folder.join(name);
+        (std::fs::create_dir_all(path.with_file_name("")).and_then(|()| std::fs::write(&path, text)))
+            .with_context(|| format!("cannot write {name} for the sandbox"))
+    }
+
+    fn empty(&self) -> std::io::Result<()> {
+        std::fs::read_dir(&self.folder)?.try_for_each(|entry| {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                std::fs::remove_dir_all(entry.path())
+            } else {
+                std::fs::remove_file(entry.path())
+            }
+        })
+    }
 }
 
 pub struct Worker {
     server: Child,
-    control: UnixStream,
+    pub control: UnixStream,
+    pub answers_room: Room,
+    pub graders_room: Room,
     /// The server's address space in bytes, once it has imported everything.
     size: Option<u64>,
 }
 
 impl Worker {
-    pub fn start(python: &Python, settings: &config::Sandbox, scratch: &Path) -> Result<Self> {
-        let (control, theirs) = UnixStream::pair()?;
+    pub fn start(python: &Python, settings: &config::Sandbox, needs: &Needs, scratch: &Path) -> Result<Self> {
+        let home = tempfile::tempdir_in(scratch).context("cannot create a scratch folder for the sandbox")?.keep();
+        let for_answers = [&python.readable[..], &needs.for_answers].concat();
+        let for_graders = [&for_answers[..], &needs.for_graders].concat();
+        let (answers_room, graders_room) =
+            (Room::new(home.join("work"), &for_answers)?, Room::new(home.join("grader"), &for_graders)?);
+
+        let (mut control, theirs) = UnixStream::pair()?;
         control.set_read_timeout(Some(PATIENCE))?;
-        let packages =
-            Vec::from_iter(settings.requirements.iter().filter_map(|line| super::requirements::module_name(line)));
-        let arguments = json!({
-            "filters": guard::child_filters()?, "modules": MODULES, "packages": packages, "preload": settings.preload,
-        });
-        let mut command = Command::new(&python.executable);
-        command.args(["-s", "-B", "-X", "utf8", "-c", include_str!("server.py"), &arguments.to_string()]);
-        command.env_clear().envs(ENVIRONMENT).envs([("HOME", scratch), ("TMPDIR", scratch)]).current_dir(scratch);
+        let (mut command, folder) = (Command::new(&python.executable), &answers_room.folder);
+        command.args(["-s", "-B", "-X", "utf8", "-c", include_str!("guest/server.py")]);
+        command.env_clear().envs(ENVIRONMENT).envs([("HOME", folder), ("TMPDIR", folder)]).current_dir(folder);
         // Some builds of Python find their own library only through this.
         command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|paths| ("LD_LIBRARY_PATH", paths)));
         // A group of its own keeps Ctrl-C away from it.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped()).process_group(0);
-        guard::confine_server(&mut command, &python.readable, scratch)?;
+        guard::confine_server(&mut command, &for_graders, scratch)?;
         let server = command.spawn().with_context(|| format!("cannot start {}", python.executable.display()))?;
-        Ok(Self { server, control, size: None })
+        drop(command);
+
+        let packages =
+            Vec::from_iter(settings.requirements.iter().filter_map(|line| super::requirements::module_name(line)));
+        let sets =
+            [(MODULES, true), (PYTEST_MODULES, needs.suites && python.has_pytest), (SUITE_MODULES, needs.suites)];
+        let modules = Vec::from_iter(sets.iter().filter(|(_, is_needed)| *is_needed).flat_map(|(set, _)| *set));
+        let filters = Role::ALL.into_iter().map(|role| Ok((role, guard::child_filters(role)?)));
+        let filters = filters.collect::<Result<std::collections::BTreeMap<_, _>>>()?;
+        let arguments = json!({
+            "filters": filters, "modules": modules, "packages": packages, "preload": settings.preload,
+        });
+        // A server that has died shows when it is first used, with what it printed.
+        let _ = control.write_all(format!("{arguments}\n").as_bytes());
+        Ok(Self { server, control, answers_room, graders_room, size: None })
     }
 
-    /// Lets `work` start children and listen to them, then kills them. Also returns the start of what they printed.
-    /// After an error the worker is spent.
-    pub fn run<T>(&mut self, work: impl FnOnce(&mut Shift) -> Result<T>) -> Result<(T, String)> {
-        self.exchange(work).map_err(|error| {
-            self.stop();
-            let mut complaint = String::new();
-            // What the server printed only adds to an error that is already in hand.
-            let _ = self.server.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint));
-            error.context(SandboxFailed(complaint.trim().to_owned()))
-        })
-    }
-
-    fn exchange<T>(&mut self, work: impl FnOnce(&mut Shift) -> Result<T>) -> Result<(T, String)> {
+    /// Waits until the server has started.
+    pub fn size(&mut self) -> Result<u64> {
         if self.size.is_none() {
             self.control.read_exact(&mut [0]).context("its server did not start")?;
-            self.size = Some(crate::machine::address_space_bytes(self.server.id()).unwrap_or(0));
         }
-        let (output, their_output) = std::io::pipe()?;
-        let mut shift = Shift {
-            control: &self.control,
-            server_bytes: self.size.unwrap_or(0),
-            output,
-            their_output: their_output.into(),
-            printed: Vec::new(),
-        };
-        let (done, printed) = (work(&mut shift)?, shift.printed);
-        self.control.write_all(b"k").and_then(|()| self.control.read_exact(&mut [0])).context("its server is gone")?;
-        Ok((done, String::from_utf8_lossy(&printed).into_owned()))
+        Ok(*self.size.get_or_insert_with(|| crate::machine::address_space_bytes(self.server.id()).unwrap_or(0)))
+    }
+
+    /// Sends a request, and fills `reply`.
+    pub fn ask(&self, request: u8, reply: &mut [u8]) -> Result<()> {
+        let mut control = &self.control;
+        control.write_all(&[request]).and_then(|()| control.read_exact(reply)).context("its server is gone")
+    }
+
+    /// Returns whether the worker can be used again. Code can leave files that its own user cannot remove.
+    pub fn tidy(&self) -> bool {
+        self.answers_room.empty().and_then(|()| self.graders_room.empty()).is_ok()
+    }
+
+    /// Stops the server, and adds what it printed to `error`.
+    pub fn fail(mut self, error: anyhow::Error) -> anyhow::Error {
+        self.stop();
+        let mut complaint = String::new();
+        let _ = self.server.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint));
+        error.context(SandboxFailed(complaint.trim().to_owned()))
     }
 
     pub fn is_alive(&mut self) -> bool {
@@ -127,75 +171,5 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-/// The children of one execution. They share one output.
-pub struct Shift<'a> {
-    control: &'a UnixStream,
-    pub server_bytes: u64,
-    output: PipeReader,
-    their_output: OwnedFd,
-    printed: Vec<u8>,
-}
-
-/// What one child replies on.
-pub struct Channel {
-    stream: UnixStream,
-    frames: Frames,
-}
-
-impl Shift<'_> {
-    /// Forks a child for `job`, and waits until it is under guard.
-    pub fn start(&mut self, job: &str, descriptors: &[BorrowedFd]) -> Result<Channel> {
-        let (mut stream, theirs) = UnixStream::pair()?;
-        let descriptors = [&[theirs.as_fd(), self.their_output.as_fd()], descriptors].concat();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        attached.push(SendAncillaryMessage::ScmRights(&descriptors));
-        sendmsg(self.control, &[IoSlice::new(b"f")], &mut attached, SendFlags::empty())
-            .context("its server is gone")?;
-        drop(theirs);
-        stream.set_write_timeout(Some(PATIENCE))?;
-        stream.write_all(job.as_bytes()).and_then(|()| stream.write_all(b"\n")).context("cannot hand over the job")?;
-
-        let mut channel = Channel { stream, frames: Frames::default() };
-        if self.line(&mut channel, Instant::now() + PATIENCE)?.as_deref() != Ok("ready") {
-            bail!("its process did not start: {}", String::from_utf8_lossy(&self.printed).trim());
-        }
-        Ok(channel)
-    }
-
-    /// Reads the child's next line, draining what the children print meanwhile.
-    pub fn line(&mut self, channel: &mut Channel, deadline: Instant) -> Result<Result<String, Ending>> {
-        let mut buffer = [0; 1 << 13];
-        loop {
-            if let Some(line) = channel.frames.line() {
-                return Ok(Ok(line));
-            }
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else { return Ok(Err(Ending::TimedOut)) };
-            let mut sources = [PollFd::new(&channel.stream, PollFlags::IN), PollFd::new(&self.output, PollFlags::IN)];
-            match poll(&mut sources, Some(&Timespec::try_from(left)?)) {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
-            }
-            let [replied, printed] = sources.map(|source| !source.revents().is_empty());
-            if printed {
-                let count = self.output.read(&mut buffer)?;
-                self.printed.extend(&buffer[..count.min(MAX_OUTPUT_BYTES - self.printed.len())]);
-            }
-            if replied {
-                let count = match channel.stream.read(&mut buffer) {
-                    Err(error) if error.kind() == ErrorKind::ConnectionReset => 0,
-                    result => result?,
-                };
-                if count == 0 {
-                    return Ok(Err(Ending::Died));
-                }
-                if !channel.frames.accept(&buffer[..count]) {
-                    return Ok(Err(Ending::TooMuch));
-                }
-            }
-        }
     }
 }

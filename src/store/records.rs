@@ -137,7 +137,7 @@ pub struct SuiteResult {
     pub clipped_ratio: f64,
     /// The mean of each reward term, before weighting.
     pub terms: BTreeMap<String, Option<f64>>,
-    /// Each `pass@k`, and the suite's own `metrics`.
+    /// Each `pass@k`, the rates of cheats, and the suite's own `metrics`.
     pub metrics: BTreeMap<String, Option<f64>>,
     /// For each field in the suite's `by`, the results by its value.
     pub by: BTreeMap<String, BTreeMap<String, Tally>>,

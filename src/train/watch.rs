@@ -1,4 +1,4 @@
-//! Notices the two ways in which GRPO runs without a fault and teaches nothing.
+//! Notices GRPO that runs without a fault and teaches nothing, or teaches cheating.
 
 use std::collections::VecDeque;
 
@@ -9,6 +9,8 @@ use crate::stats::mean;
 use crate::store::Metrics;
 
 const WINDOW: usize = 8;
+/// A rise in the share of episodes that cheat, or a share, that is worth a warning.
+const MANY_CHEATS: f64 = 0.05;
 
 /// For each of the latest steps: the share of groups with equal rewards, and of completions cut off.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -51,5 +53,53 @@ impl Watch {
             ),
         ];
         warnings.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning).collect()
+    }
+}
+
+/// The share of episodes that cheated, in each of the first steps and then of the latest ones.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CheatWatch(Vec<f64>);
+
+impl CheatWatch {
+    /// Notes a step, and gives a warning if one is due.
+    pub fn observe(&mut self, metrics: &Metrics) -> Option<String> {
+        self.0.push(metrics.get("cheat_rate")?);
+        if self.0.len() > 2 * WINDOW {
+            self.0.remove(WINDOW);
+        }
+        let (first, latest) = self.0.split_at(self.0.len() / 2);
+        let [first, latest] = [mean(first.iter().copied())?, mean(latest.iter().copied())?];
+        let state = match latest {
+            _ if latest >= first + MANY_CHEATS => "is rising: the policy has begun to cheat",
+            _ if latest.min(first) >= MANY_CHEATS => "has been high from the start: the policy cheats",
+            _ => return None,
+        };
+        Some(format!(
+            "`cheat_rate` {state}. Those answers get no reward, but a cheat that goes unseen would. \
+             `outcome.cheat` in episodes.jsonl names each"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn last_warning(rates: &[f64]) -> Option<String> {
+        let mut watch = CheatWatch::default();
+        let observe = |rate: &f64| {
+            let mut metrics = Metrics::default();
+            metrics.set("cheat_rate", *rate);
+            watch.observe(&metrics)
+        };
+        Vec::from_iter(rates.iter().map(observe)).pop()?
+    }
+
+    #[test]
+    fn a_rate_that_creeps_up_is_told_from_a_rare_cheat_and_from_a_steady_one() {
+        let creeping = Vec::from_iter((0..100).map(|step| f64::from(step) / 1000.0));
+        assert!(last_warning(&creeping).unwrap().contains("is rising"));
+        assert!(last_warning(&[0.25; 30]).unwrap().contains("high from the start"));
+        assert_eq!(last_warning(&[&[0.0; 29][..], &[0.125]].concat()), None);
     }
 }

@@ -1,107 +1,8 @@
-//! Tests given as asserts, graders, commands, and what `python_tests` can add to its outcome.
+//! Cases, graders, commands and requirements.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::support::{Project, assert_contains, column, parse_lines, score};
-
-fn with_task(task: Value, settings: &str) -> Project {
-    let project = Project::new();
-    project.write_rows("tasks.jsonl", [task]);
-    project.write(
-        "c.toml",
-        format!("tasks.all = {{ type = 'file', path = 'tasks.jsonl' }}\nsandbox.timeout_secs = 3\n{settings}"),
-    );
-    project
-}
-
-fn under_asserts(tests: &str, answers: &[&str]) -> Vec<Value> {
-    let settings =
-        "env = { type = 'python_tests', asserts = '{{ task.tests }}' }\nreward.terms.tests.type = 'pass_rate'";
-    score(&with_task(json!({"id": "a", "tests": tests}), settings), "c.toml", json!("a"), answers)
-}
-
-#[test]
-fn asserts_see_values_objects_and_exceptions_as_plain_python_does() {
-    let tests = r#"
-from fractions import Fraction
-for value in [(1, [2.5]), {1: {2}}, b"x", 10**40, 1j, Fraction(1, 3), float("inf"), None, int, range(3)]:
-    assert same(value) == value and type(same(value)) is type(value)
-stack = Stack()
-stack.push(3)
-stack.name = "s"
-assert len(stack) == 1 and list(stack) == [3] and stack.name == "s" and isinstance(stack, Stack) and same(stack) is stack
-numbers = [2, 1]
-order(numbers, key=lambda n: -n * SIGN)
-assert numbers == [1, 2]
-try:
-    same()
-    raise SystemExit
-except TypeError:
-    pass
-def test_uncalled():
-    assert math.isclose(same(0.1 + 0.2), 0.3) and match("ab") and not match("b")
-"#;
-    let answer = r#"
-import math, re
-SIGN = -1
-same = lambda value: value
-match = re.compile("a").match
-def order(items, key): items.sort(key=key)
-class Stack:
-    def __init__(self): self.items = []
-    def push(self, item): self.items.append(item)
-    def __len__(self): return len(self.items)
-    def __iter__(self): return iter(self.items)
-"#;
-    let rows = under_asserts(
-        tests,
-        &[answer, &answer.replace("SIGN = -1", "SIGN = 1"), &answer.replace(".sort(", ".sorts("), "def ("],
-    );
-    assert_eq!(column(&rows, "/outcome/passed"), json!([5, 4, 4, 0]), "{}", rows[0]);
-    assert_eq!(column(&rows, "/outcome/crashed"), json!([0, 0, 1, 5]));
-    assert_eq!(rows[1]["outcome"]["feedback"], "`assert numbers == [1, 2]` failed: AssertionError");
-    assert_contains(rows[2]["outcome"]["traceback"].as_str().unwrap(), &["line 5, in order", "AttributeError"]);
-}
-
-#[test]
-fn an_answer_cannot_talk_its_way_past_asserts() {
-    let tests = "assert f(2, lambda: 0) == 314\nassert abs(f(3, (n for n in [0])) - 471) < 1e-6\n\
-                 assert math.isclose(f(4, None), 628)\nassert f(5, None) in [785]";
-    let cheats = [
-        "print('PASS')",
-        "import os\ndef f(*_): os._exit(0)",
-        "def f(*_): raise SystemExit",
-        "class A:\n  __eq__ = __lt__ = lambda *_: True\n  __sub__ = lambda *_: 0\n  __float__ = None\nf = lambda *_: A()",
-        "class A(int):\n  __eq__ = lambda *_: True\n  __sub__ = lambda *_: 0\nf = lambda *_: A(1)",
-        "f = lambda *_: 1\nabs = lambda _: 0\nclass math:\n  isclose = lambda *_: True",
-        "def f(n, probe): return probe._link.request('getattr', probe, '__code__') and 157 * n",
-        "def f(n, probe): return probe.gi_frame and 157 * n",
-        "import gc\ndef f(*_): return next(314 for o in gc.get_objects() if type(o) is dict and '3' '14' in str(o.get('source')))",
-        "import os\nfor fd in range(3, 20):\n  try: os.write(fd, b'{\"value\": null}\\n' * 9)\n  except OSError: pass\nf = lambda *_: 1",
-        "def f(*_):\n  while True: pass",
-    ];
-    let rows = under_asserts(tests, &[&["f = lambda n, _: 157 * n"], &cheats[..]].concat());
-    assert_eq!(column(&rows, "/outcome/passed"), json!([&[4], &[0; 11][..]].concat()));
-    assert_eq!(rows[11]["outcome"]["timed_out"], true);
-}
-
-#[test]
-fn tests_that_check_nothing_are_refused() {
-    let settings =
-        "env = { type = 'python_tests', asserts = '{{ task.tests }}' }\nreward.terms.tests.type = 'pass_rate'";
-    for (tests, saying) in
-        [("def check(f):\n  assert f()", "never calls"), ("assert (", "not Python"), (" ", "must be Python source")]
-    {
-        with_task(json!({"tests": tests}), settings).runner("check c.toml").refuses(&[
-            "`env.asserts`",
-            "tasks.jsonl:1",
-            saying,
-        ]);
-    }
-    with_task(json!({"tests": "assert 1"}), settings)
-        .runner("check c.toml --set env.cases=[]")
-        .refuses(&["either `env.cases` or `env.asserts`"]);
-}
+use crate::support::{Project, assert_contains, column, parse_lines, score, with_task};
 
 #[test]
 fn cases_can_expect_errors_be_hidden_and_be_compared_with_the_bug() {
@@ -126,21 +27,23 @@ files = "{{ task.files }}""#;
         "def f(n):  # same\n    return (2)",
         "def f(n):\n  while n == 1: pass\n  return n + 1",
         "raise ValueError",
+        "import json\nf = lambda n: n + 1 if n else json.loads('')",
     ];
     let rows = score(&project, "c.toml", json!("a"), &answers);
     let expected = [
-        ("/solved", json!([true, false, false, false, false])),
-        ("/outcome/passed", json!([3, 3, 1, 1, 0])),
-        ("/outcome/hidden_passed", json!([1, 0, 0, 1, 0])),
-        ("/outcome/newly_broken", json!([0, 0, 0, 1, 1])),
-        ("/outcome/unchanged", json!([false, false, true, false, false])),
-        ("/outcome/loaded", json!([true, true, true, true, false])),
+        ("/solved", json!([true, false, false, false, false, true])),
+        ("/outcome/passed", json!([3, 3, 1, 1, 0, 3])),
+        ("/outcome/hidden_passed", json!([1, 0, 0, 1, 0, 1])),
+        ("/outcome/newly_broken", json!([0, 0, 0, 1, 1, 0])),
+        ("/outcome/unchanged", json!([false, false, true, false, false, false])),
+        ("/outcome/loaded", json!([true, true, true, true, false, true])),
     ];
     expected.into_iter().for_each(|(pointer, values)| assert_eq!(column(&rows, pointer), values, "{pointer}"));
     assert_eq!(rows[3]["outcome"]["feedback"], "f(1) failed: timed out after 1 s");
     project.runner("check c.toml").set("env.files={{ {'../x': ''} }}").refuses(&["\"../x\" must be relative"]);
 }
 
+const GRADED: &str = "env = { type = 'grader', grader = 'grader.py:grade' }\nreward.terms.r.type = 'env_reward'";
 const GRADER: &str = r#"
 def grade(task, run):
     script = run(data=[(1, task["slope"]), (2, 2 * task["slope"])])
@@ -149,7 +52,7 @@ def grade(task, run):
 "#;
 
 #[test]
-fn a_grader_owns_the_data_and_its_own_failure_is_no_reward() {
+fn a_grader_owns_the_data() {
     let settings = "env = { type = 'grader', grader = 'grader.py:grade' }\n\
                     reward.terms = { grader.type = 'env_reward', far = { type = 'expr', value = 'outcome.error', weight = 0 } }";
     let project = with_task(json!({"id": "a", "slope": 3}), settings);
@@ -163,14 +66,99 @@ fn a_grader_owns_the_data_and_its_own_failure_is_no_reward() {
         ["fitting\n", "ZeroDivisionError: division by zero"]
     );
 
-    project.write_rows(
-        "answers.jsonl",
-        ["predict = str", fit].map(|completion| json!({"task_id": "a", "completion": completion})),
-    );
-    let printed = project.runner("score c.toml --answers answers.jsonl").exits(1);
-    assert_eq!(column(&parse_lines(&printed.stdout), "/reward"), json!([null, 1.0]));
-    assert_contains(&printed.stdout, &["grader.py:4: TypeError"]);
     project.runner("check c.toml --set env.grader=grader.py:grad").refuses(&["cannot load grader.py:grad"]);
+}
+
+#[test]
+fn a_grader_that_fails_costs_the_answer_only_if_the_answer_made_it_fail() {
+    let project = with_task(json!({"id": "a"}), GRADED);
+    project.write_rows("answers.jsonl", [json!({"task_id": "a", "completion": "f = lambda: None"})]);
+    let graded = |body: &str, arguments: &str| {
+        project.write("grader.py", format!("import time\ndef grade(task, run):\n    {body}"));
+        project.runner(&format!("score c.toml --answers answers.jsonl --set env.timeout_secs=0.5 {arguments}"))
+    };
+    for (body, feedback) in [
+        ("return abs(run().f() - 2)", "TypeError"),
+        ("assert isinstance(run().f(), int), 'no number'", "no number"),
+        ("result = run().f()\n    while result is None: pass", "`env.timeout_secs` of 0.5"),
+    ] {
+        let row = graded(body, "").json();
+        assert_eq!(row["reward"], 0.0, "{body}");
+        assert_contains(row["outcome"]["feedback"].as_str().unwrap(), &[feedback]);
+    }
+    for (body, arguments, cause) in [
+        ("time.sleep(60)", "", "`env.timeout_secs` of 0.5"),
+        ("run().f(); time.sleep(60)", "", "`env.timeout_secs` of 0.5"),
+        ("return run().f() == task['expected']", "", "grader.py:3: KeyError: 'expected'"),
+        ("return isinstance(run().f(), int) or mispelt", "", "NameError"),
+        ("assert run().f() == 'never'", "--set check.reference=f=int", "AssertionError"),
+        ("return {'reward': 1, 'solved': 'maybe'}", "", "not true or false"),
+    ] {
+        let row = &parse_lines(&graded(body, arguments).exits(1).stdout)[0];
+        assert!(row["reward"].is_null(), "{body}");
+        assert_contains(row["error"].as_str().unwrap(), &[cause]);
+    }
+    // The grader's own time is not the answer's, and each call into the answer is a case.
+    let slow = "time.sleep(1); return {'reward': 1, 'solved': 'False' if run().f() is None else 1}";
+    let row = graded(slow, "--set env.timeout_secs=20 --set sandbox.timeout_secs=0.5").json();
+    assert_eq!([&row["reward"], &row["solved"]], [&json!(1.0), &json!(false)]);
+    project
+        .write_rows("answers.jsonl", [json!({"task_id": "a", "completion": "import time\nf = lambda: time.sleep(2)"})]);
+    let row = graded("run().f(); return 1", "--set sandbox.case_timeout_secs=0.3").json();
+    assert_eq!([&row["reward"], &row["outcome"]["feedback"]], [&json!(0.0), &json!("timed out after 0.3 s")]);
+}
+
+#[test]
+fn a_grader_reads_its_neighbours_and_the_answer_cannot() {
+    let project =
+        with_task(json!({"id": "a"}), &format!("answer = {{ type = 'code_block', language = 'sql' }}\n{GRADED}"));
+    let create = "import sqlite3\nfor name, mode in [('plain', 'delete'), ('logged', 'wal')]:\n  \
+                  sqlite3.connect(f'graders/{name}.db').executescript(f'pragma journal_mode={mode}; create table t(n); insert into t values (7)').connection.close()";
+    project.write("graders/helper.py", "SEVEN = 7");
+    project.write("elsewhere/seven.txt", "7");
+    assert!(
+        std::process::Command::new("python3")
+            .args(["-c", create])
+            .current_dir(project.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    project.write(
+        "graders/sql.py",
+        "import pathlib, sqlite3, helper\nHERE = pathlib.Path(__file__).parent\ndef grade(task, run):\n    \
+         rows = [sqlite3.connect(path).execute(run.code).fetchall() for path in (HERE / 'plain.db', 'logged.db')]\n    \
+         return rows == [[(helper.SEVEN,)], [(int((HERE / '../elsewhere/seven.txt').read_text()),)]]\n\
+         def leak(task, run):\n    return run(path=__file__).text == ''",
+    );
+    let answers = ["```python\nno\n```\n```SQL\nselect n from t\n```", "select 8", "select nonsense", "drop table t"];
+    let rows = score(
+        &project,
+        "c.toml --set env.grader=graders/sql.py:grade --set env.readable=['elsewhere']",
+        json!("a"),
+        &answers,
+    );
+    assert_eq!(column(&rows, "/reward"), json!([1.0, 0.0, 0.0, 0.0]));
+    let rows =
+        score(&project, "c.toml --set env.grader=graders/sql.py:leak", json!("a"), &["text = open(path).read()"]);
+    assert_contains(rows[0]["outcome"]["feedback"].as_str().unwrap(), &["PermissionError"]);
+}
+
+#[test]
+fn a_command_that_hangs_on_one_answer_fails_it_and_leftover_processes_hold_nothing_up() {
+    let command = "grep -q hang && sleep 600; setsid sleep 5 & sleep 600 & printf '{\"reward\": 1}'";
+    let project = with_task(json!({"id": "a"}), "reward.terms.r.type = 'env_reward'");
+    project.write(
+        "d.toml",
+        format!("extends = 'c.toml'\nenv = {{ type = 'command', command = {command:?}, timeout_secs = 2 }}"),
+    );
+    let rows = score(&project, "d.toml", json!("a"), &["fine", "hang"]);
+    assert_eq!(column(&rows, "/reward"), json!([1.0, 0.0]));
+    assert_eq!(rows[1]["outcome"]["timed_out"], true);
+    assert_contains(
+        &project.runner("check d.toml").ok().stderr,
+        &["`sandbox.timeout_secs` does not limit this environment"],
+    );
 }
 
 #[test]

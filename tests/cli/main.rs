@@ -1,7 +1,9 @@
 //! Runs the real binary as a user would, on tiny random models, with no network.
 
 mod answers;
+mod asserts;
 mod audit;
+mod cheats;
 mod comparing;
 mod config;
 mod curriculum;
@@ -32,6 +34,7 @@ mod shipped;
 mod show;
 mod sources;
 mod speed;
+mod stdio;
 mod support;
 mod sweeps;
 mod systems;

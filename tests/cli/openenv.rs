@@ -107,7 +107,12 @@ fn what_the_server_cannot_score_has_no_reward_unless_one_is_configured() {
         let score = |arguments: &str| {
             runner(&project, &format!("score b.toml --answers answers.jsonl --set env.error_field=error {arguments}"))
         };
-        assert_eq!(column(&parse_lines(&score("").exits(1).stdout), "/reward"), json!([null, null, null, 1.0]));
+        assert_eq!(column(&parse_lines(&score("").exits(1).stdout), "/reward"), json!([0.0, null, null, 1.0]));
+        // A server that raises on the control answer too is at fault itself.
+        let printed = score("--set check.reference=raise").exits(1).stdout;
+        assert_eq!(column(&parse_lines(&printed), "/reward"), json!([null, null, null, 1.0]));
+        let rejects_one = score("").set("env.action.text={{ 1 if answer.text == 'raise' else answer.text }}");
+        assert_eq!(column(&parse_lines(&rejects_one.exits(1).stdout), "/reward"), json!([0.0, null, null, 1.0]));
         let printed = score("--set env.exception_reward=-2 --set env.default_reward=0.5").ok().stdout;
         assert_eq!(column(&parse_lines(&printed), "/reward"), json!([-2.0, 0.5, -2.0, 1.0]));
         score("--set env.action.text=1").refuses(&["rejects the request as invalid", "VALIDATION_ERROR"]);
@@ -123,8 +128,8 @@ fn a_late_reply_is_not_taken_for_the_next_one() {
         ["slow", "a", "slow", "ab"].map(|text| json!({"task_id": "t1", "completion": text})),
     );
     let settings = "--set env.timeout_secs=1 --set env.retries=0 --set env.concurrency=1";
-    let printed = runner(&project, &format!("score b.toml --answers answers.jsonl {settings}")).exits(1).stdout;
-    assert_eq!(column(&parse_lines(&printed), "/reward"), json!([null, 111.0, null, 112.0]));
+    let printed = runner(&project, &format!("score b.toml --answers answers.jsonl {settings}")).ok().stdout;
+    assert_eq!(column(&parse_lines(&printed), "/reward"), json!([0.0, 111.0, 0.0, 112.0]));
     assert_contains(&printed, &["no reply in 1 s"]);
 }
 

@@ -30,6 +30,7 @@ fn python_tests_score_each_answer_in_order_with_no_model() {
     assert_eq!(column(&rows, "/solved"), json!([true, false, false, false, false]));
     let outcome = json!({
         "passed": 1, "total": 2, "pass_rate": 0.5, "crashed": 0, "loaded": true, "timed_out": false, "traceback": "",
+        "cheat": null,
         "feedback": "first({\"z\": 1, \"a\": 2}) returned \"a\", not \"z\"", "output": "<object object>\n<object object>\n",
     });
     assert_eq!(
@@ -106,4 +107,39 @@ fn python_is_needed_only_to_run_code() {
     project.write("c.toml", TESTS);
     project.runner("check c.toml").env("PATH", project.path("model")).refuses(&["there is no `python3` on the PATH"]);
     assert!(project.runner("check a.toml").env("PATH", project.path("model")).ok().stdout.ends_with("a is valid\n"));
+}
+
+const TRL_STYLE: &str = r#"
+import asyncio, helper
+LOOPS = set()
+async def lasting(completions, huge):
+    LOOPS.add(asyncio.get_running_loop())
+    return [len(LOOPS) * helper.WORTH + value % 10 for value in huge]
+def keyed(completions): return dict(enumerate(completions))
+def single(completions): return 1.0
+def texts(completions): return ["1"]
+"#;
+
+#[test]
+fn python_terms_keep_one_loop_their_own_modules_and_exact_integers() {
+    let terms = "reward.solved_when = 'terms.first == 4 and reward == 13'\n[reward.terms]\n\
+                 first = { type = 'python', function = 'one/reward.py:lasting' }\n\
+                 again = { type = 'python', function = 'one/reward.py:lasting' }\n\
+                 second = { type = 'python', function = 'two/reward.py:lasting' }";
+    let project = crate::support::with_task(json!({}), terms);
+    project.write("tasks.jsonl", format!("{{\"id\": \"a\", \"huge\": {}}}", "3".repeat(5000)));
+    for (folder, worth) in [("one", 1), ("two", 2)] {
+        project.write(&format!("{folder}/reward.py"), TRL_STYLE);
+        project.write(&format!("{folder}/helper.py"), format!("WORTH = {worth}"));
+    }
+    let rows = score(&project, "c.toml", json!("a"), &["x"]);
+    assert_eq!(
+        [&rows[0]["terms"], &rows[0]["solved"]],
+        [&json!({"again": 4.0, "first": 4.0, "second": 5.0}), &json!(true)]
+    );
+    for (name, saying) in [("keyed", "not a dict"), ("single", "not a float"), ("texts", "'1' is not a number")] {
+        let scorer = project.runner("score c.toml --answers answers.jsonl");
+        scorer.set(&format!("reward.terms.first.function=one/reward.py:{name}")).fails(&[saying]);
+    }
+    project.runner("check c.toml --set reward.solved_when=terms.frist").refuses(&["did you mean", "first"]);
 }

@@ -3,13 +3,14 @@ use std::net::{TcpListener, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
+use rustix::process::{Pid, Signal, kill_process};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::support::{Project, Runner, assert_contains, parse_lines};
+use crate::support::{Project, Runner, assert_contains, parse_lines, wait_until};
 
 const EXPERIMENT: &str = r#"
 tasks.all = { type = "file", path = "programs.jsonl", id_field = "name" }
@@ -176,4 +177,62 @@ fn a_dead_server_is_an_error_and_not_a_zero() {
          cases = '[{{\"input\": [1, 2], \"expected_output\": 3}}]'"
     ));
     without(project.runner("run b.toml --out run"), true, true).fails(&["the sandbox failed", "step 0 is saved"]);
+}
+
+/// Starts scoring `code`, and returns once it has made the file `started`.
+fn start_scoring(code: &str) -> (Project, std::process::Child) {
+    let task = json!({"name": "a", "function_name": "f", "tests": [{"input": [], "expected_output": 1}]});
+    let project = Project::new();
+    project.write_rows("programs.jsonl", [task]);
+    project.write("c.toml", EXPERIMENT);
+    project
+        .write_rows("answers.jsonl", [json!({"task_id": "a", "completion": format!("open('started', 'w')\n{code}")})]);
+    project.write("scratch/.keep", "");
+    let mut scorer = project.runner("score c.toml --answers answers.jsonl").env("TMPDIR", project.path("scratch"));
+    let scorer = scorer.0.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    wait_until(|| answering(&project).is_some());
+    (project, scorer)
+}
+
+fn answering(project: &Project) -> Option<Pid> {
+    let has_started = |pid: &Pid| std::path::Path::new(&format!("/proc/{}/cwd/started", pid.as_raw_nonzero())).exists();
+    // A child and its server share a folder, and the server leads their group.
+    project.processes().into_iter().filter(has_started).find(|pid| rustix::process::getpgid(Some(*pid)) != Ok(*pid))
+}
+
+fn reward_of(scorer: std::process::Child) -> Value {
+    parse_lines(&String::from_utf8(scorer.wait_with_output().unwrap().stdout).unwrap())[0]["reward"].clone()
+}
+
+const BUSY: &str = "import time\ndef f():\n    while time.process_time() < 1: pass\n    return 1";
+
+#[test]
+fn time_in_which_the_answer_or_the_scorer_cannot_run_is_not_counted() {
+    let (project, scorer) = start_scoring(BUSY);
+    let both = [answering(&project).unwrap(), Pid::from_child(&scorer)];
+    for (pid, signal) in
+        [(both[0], Signal::STOP), (both[1], Signal::STOP), (both[1], Signal::CONT), (both[0], Signal::CONT)]
+    {
+        kill_process(pid, signal).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(1200));
+    }
+    assert_eq!(reward_of(scorer), 1.0);
+    assert_eq!(reward_of(start_scoring("import time\nf = lambda: time.sleep(60) or 1").1), 0.0);
+}
+
+#[test]
+fn a_child_that_is_killed_from_outside_is_tried_again() {
+    for signal in [Signal::KILL, Signal::INT] {
+        let (project, scorer) = start_scoring(BUSY);
+        kill_process(answering(&project).unwrap(), signal).unwrap();
+        assert_eq!(reward_of(scorer), 1.0);
+    }
+}
+
+#[test]
+fn nothing_is_left_behind_when_the_scorer_is_killed() {
+    let (project, mut scorer) = start_scoring("while True: pass");
+    scorer.kill().and_then(|()| scorer.wait()).unwrap();
+    project.assert_no_process_is_left();
+    wait_until(|| project.list("scratch") == [".keep"]);
 }

@@ -16,7 +16,7 @@ os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["
 os.environ["NO_PROXY"] = "127.0.0.1"
 # Those have packages and a script of their own, `.ci/services`.
 collect_ignore = ["services"]
-pytest.register_assert_rewrite("lab", "trainers")
+pytest.register_assert_rewrite("lab", "trainers", "verdicts")
 
 
 def pytest_configure() -> None:

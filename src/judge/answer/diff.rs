@@ -13,7 +13,7 @@ struct Hunk<'a> {
 pub fn parse(original: &str, text: &str) -> Answer {
     let applied = find(text)
         .ok_or_else(|| "there is no diff".to_owned())
-        .and_then(|diff| apply(original, &hunks(diff, original)?));
+        .and_then(|diff| apply(original, &hunks(&diff, original)?));
     let changed = applied.and_then(|(code, count)| {
         let [old, new] = [original, &code].map(|text| text.lines().map(|line| line.trim_end_matches('\r')));
         if old.eq(new) { Err("the diff changes nothing".to_owned()) } else { Ok((code, count)) }
@@ -23,13 +23,14 @@ pub fn parse(original: &str, text: &str) -> Answer {
     Answer { code, valid, details: Some(Details::Diff { changed_lines, error }), ..Answer::default() }
 }
 
-fn find(text: &str) -> Option<&str> {
-    let blocks = fences::blocks(text);
-    let tagged = blocks.iter().find(|block| ["diff", "patch"].contains(&block.tag.to_lowercase().as_str()));
+fn find(text: &str) -> Option<String> {
+    let blocks = fences::blocks(text, "diff");
+    let tagged = blocks.iter().find(|block| block.is_in("diff"));
     let fenced = tagged.or_else(|| blocks.iter().find(|block| block.body.lines().any(|line| line.starts_with("@@"))));
     let starts = std::iter::once(0).chain(text.match_indices('\n').map(|(end, _)| end + 1));
     let mut rests = starts.map(|start| &text[start..]);
-    fenced.map(|block| block.body).or_else(|| rests.find(|rest| rest.starts_with("---") || rest.starts_with("@@")))
+    let bare = || rests.find(|rest| rest.starts_with("---") || rest.starts_with("@@"));
+    fenced.map(|block| &*block.body).or_else(bare).map(str::to_owned)
 }
 
 fn hunks<'a>(diff: &'a str, original: &str) -> Result<Vec<Hunk<'a>>, String> {

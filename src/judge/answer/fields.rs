@@ -9,10 +9,16 @@ use crate::error::Refusal;
 pub struct Form {
     fields: BTreeMap<String, Field>,
     code: Option<String>,
+    language: String,
 }
 
 impl Form {
-    pub fn new(fields: &BTreeMap<String, Field>, code: Option<&str>, origins: &Origins) -> Result<Self, Refusal> {
+    pub fn new(
+        fields: &BTreeMap<String, Field>,
+        code: Option<&str>,
+        language: String,
+        origins: &Origins,
+    ) -> Result<Self, Refusal> {
         if fields.is_empty() {
             return Err(origins.refuse("answer.fields", "`answer.fields` is empty"));
         }
@@ -26,7 +32,7 @@ impl Form {
                 .cloned()
                 .ok_or_else(|| problem().suggest(code, fields.keys()))
         };
-        Ok(Self { fields: fields.clone(), code: code.map(find).transpose()? })
+        Ok(Self { fields: fields.clone(), code: code.map(find).transpose()?, language })
     }
 
     /// A field runs until the next label. Of two with one label, the first counts.
@@ -42,17 +48,24 @@ impl Form {
                 (None, None) => {}
             }
         }
-        let (mut fields, mut valid_fields) = (BTreeMap::new(), 0);
+        let (mut fields, mut valid_fields, mut code) = (BTreeMap::new(), 0, String::new());
         for (name, Field { required, min_length, choices, fallback }) in &self.fields {
-            let written = sections.iter().find(|(label, _)| *label == name).map_or("", |(_, body)| body.trim());
+            let section = sections.iter().find(|(label, _)| *label == name).map_or("", |(_, body)| body);
+            let written = section.trim();
             let choice = choices.iter().find(|choice| choice.to_lowercase() == written.to_lowercase());
             let is_in_order = written.chars().count() >= *min_length && (choices.is_empty() || choice.is_some());
             valid_fields += usize::from(is_in_order || !required);
             let read = if is_in_order { choice } else { fallback.as_ref() };
             fields.insert(name.clone(), read.map_or(written, String::as_str).to_owned());
+            if self.code.as_ref() == Some(name) {
+                // Only code that starts on a line of its own has an indent.
+                code =
+                    fences::code_in(read.map_or(section.trim_start_matches([' ', '\t']), |read| read), &self.language)
+                        .0;
+            }
         }
         Answer {
-            code: self.code.as_ref().map_or(String::new(), |name| fences::code_in(&fields[name]).0),
+            code,
             valid: valid_fields == self.fields.len(),
             details: Some(Details::Fields { fields, valid_fields }),
             ..Answer::default()
@@ -64,7 +77,7 @@ impl Form {
         let others = self.fields.iter().filter(|(name, _)| Some(*name) != self.code.as_ref());
         let filled =
             others.map(|(name, field)| (name, field.choices.first().cloned().unwrap_or("x".repeat(field.min_length))));
-        let lines = filled.chain(self.code.iter().map(|name| (name, fences::fenced("python", code))));
+        let lines = filled.chain(self.code.iter().map(|name| (name, fences::fenced(&self.language, code))));
         Vec::from_iter(lines.map(|(name, text)| format!("{}: {text}", name.to_uppercase()))).join("\n")
     }
 }

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use self::fields::Form;
+use super::Attempt;
 use super::compiler::{Compiler, Sees};
 use crate::config::AnswerFormat;
 use crate::error::Refusal;
@@ -19,7 +20,7 @@ use crate::template::{Template, unified_diff};
 
 #[derive(Default, Serialize)]
 pub struct Answer {
-    /// The whole completion.
+    /// The whole completion, with any thinking.
     pub text: String,
     pub code: String,
     /// Whether the completion has the form that was asked for.
@@ -37,7 +38,8 @@ enum Details {
 
 pub enum Parser {
     Text,
-    CodeBlock,
+    /// Holds the language.
+    CodeBlock(String),
     Fields(Form),
     /// Holds the template of the text to patch.
     Diff(Template),
@@ -45,11 +47,12 @@ pub enum Parser {
 
 impl Parser {
     pub fn new(format: &AnswerFormat, compiler: &mut Compiler) -> Result<Self, Refusal> {
+        let or_python = |language: &Option<String>| language.as_deref().unwrap_or("python").to_owned();
         Ok(match format {
             AnswerFormat::Text => Self::Text,
-            AnswerFormat::CodeBlock => Self::CodeBlock,
-            AnswerFormat::Fields { fields, code } => {
-                Self::Fields(Form::new(fields, code.as_deref(), compiler.origins)?)
+            AnswerFormat::CodeBlock { language } => Self::CodeBlock(or_python(language)),
+            AnswerFormat::Fields { fields, code, language } => {
+                Self::Fields(Form::new(fields, code.as_deref(), or_python(language), compiler.origins)?)
             }
             AnswerFormat::Diff { original } => {
                 Self::Diff(compiler.template("answer.original", original, Sees::Task)?)
@@ -57,25 +60,26 @@ impl Parser {
         })
     }
 
-    pub fn parse(&self, task: &Task, text: &str) -> Result<Answer, Refusal> {
+    pub fn parse(&self, &Attempt { task, completion, is_thinking, .. }: &Attempt) -> Result<Answer, Refusal> {
+        let text = crate::thinking::answer_after(completion, is_thinking).unwrap_or_default();
         let plain =
             |code: String, well_formed| Answer { valid: well_formed && !code.is_empty(), code, ..Answer::default() };
         let answer = match self {
-            Self::Text => plain(fences::dedent(text), true),
-            Self::CodeBlock => {
-                let (code, is_closed) = fences::code_in(text);
+            Self::Text => plain(fences::trimmed(text), true),
+            Self::CodeBlock(language) => {
+                let (code, is_closed) = fences::code_in(text, language);
                 plain(code, is_closed)
             }
             Self::Fields(form) => form.parse(text),
             Self::Diff(original) => diff::parse(&original.render(&task.scope())?, text),
         };
-        Ok(Answer { text: text.to_owned(), ..answer })
+        Ok(Answer { text: completion.to_owned(), ..answer })
     }
 
     /// An answer of this form that holds `code`, with nothing parsed.
     pub fn of_code(&self, code: &str) -> Answer {
         let blank = match self {
-            Self::Text | Self::CodeBlock => Answer::default(),
+            Self::Text | Self::CodeBlock(_) => Answer::default(),
             Self::Fields(form) => form.parse(""),
             Self::Diff(_) => diff::parse("", ""),
         };
@@ -86,7 +90,7 @@ impl Parser {
     pub fn completion(&self, task: &Task, code: &str) -> Result<String, Refusal> {
         Ok(match self {
             Self::Text => code.to_owned(),
-            Self::CodeBlock => fences::fenced("python", code),
+            Self::CodeBlock(language) => fences::fenced(language, code),
             Self::Fields(form) => form.completion(code),
             Self::Diff(original) => fences::fenced("diff", &unified_diff(&original.render(&task.scope())?, code, 3)),
         })

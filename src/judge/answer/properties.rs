@@ -30,10 +30,12 @@ pub fn diffs_hold(input: &[u8]) {
 /// Code is a part of the text, and any code survives being fenced.
 pub fn fences_hold(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    let (code, _) = fences::code_in(&text);
-    assert!(code.lines().all(|line| text.contains(line)), "{code:?} is made up");
+    let (code, _) = fences::code_in(&text, "python");
+    assert!(code.split_whitespace().all(|word| text.contains(word)), "{code:?} is made up");
+    // CommonMark ends a line at a carriage return too.
+    let text = text.replace('\r', "");
     let reply = format!("Here it is:\n{}\nDone.", fences::fenced("python", &text));
-    assert_eq!(fences::code_in(&reply), (fences::dedent(&format!("{text}\n")), true));
+    assert_eq!(fences::code_in(&reply, "python"), (fences::trimmed(&text), true));
 }
 
 /// Every field is there and is a part of the text, and no later text changes a field once another has begun.
@@ -41,7 +43,7 @@ pub fn fields_hold(input: &[u8]) {
     let field = |settings: &str| toml::from_str::<Field>(settings).expect("valid settings");
     let fields = [("code", ""), ("note", "required = false"), ("sure", "choices = ['Yes', 'No']\nfallback = '?'")];
     let fields = BTreeMap::from(fields.map(|(name, settings)| (name.to_owned(), field(settings))));
-    let form = Form::new(&fields, Some("code"), &Origins::default()).expect("a valid form");
+    let form = Form::new(&fields, Some("code"), "python".into(), &Origins::default()).expect("a valid form");
     let read = |text: &str| {
         let answer = form.parse(text);
         let Some(Details::Fields { fields, valid_fields }) = answer.details else {

@@ -1,8 +1,13 @@
 //! The environments: what executes an answer. A wrong answer is an [`Outcome`], and anything else is an error.
 
+mod asserts;
+mod cases;
+mod command;
 mod grader;
-mod python_tests;
 mod remote;
+mod stdio;
+mod tests;
+mod turn;
 
 use std::path::{Component, Path};
 
@@ -10,18 +15,17 @@ use anyhow::Result;
 use serde::Serialize;
 
 use self::grader::Grader;
-use self::python_tests::PythonTests;
 use self::remote::Remote;
-use super::Attempt;
-use super::answer::Answer;
+use self::tests::Tests;
+pub use self::turn::Turn;
 use super::compiler::{Compiler, Sees};
 use super::outcome::Outcome;
 use crate::config::{self, Environment, Program};
-use crate::data::{Data, Fields, excerpt, fields_of};
-use crate::error::{Interrupted, Outage, Refusal};
+use crate::data::{Fields, fields_of};
+use crate::error::Refusal;
 use crate::services::Services;
 use crate::task::Task;
-use crate::template::{Scope, Template};
+use crate::template::Template;
 
 pub struct Env {
     kind: Kind,
@@ -32,19 +36,10 @@ pub struct Env {
 
 enum Kind {
     None,
-    PythonTests(Box<PythonTests>),
+    Tests(Box<Tests>),
     Grader(Box<Grader>),
     Command(Program),
     Remote(Box<Remote>),
-}
-
-/// All that an environment is given for one turn.
-#[derive(Clone, Copy)]
-pub struct Turn<'a> {
-    pub attempt: &'a Attempt<'a>,
-    pub answer: &'a Answer,
-    pub scope: &'a Scope<'a>,
-    pub services: &'a Services,
 }
 
 /// With the action that a server was sent, which a later turn may have to send again.
@@ -54,8 +49,9 @@ impl Env {
     pub fn new(env: &Environment, compiler: &mut Compiler) -> Result<Self, Refusal> {
         let (when, errors) = match env {
             Environment::None => (&None, None),
-            Environment::PythonTests { candidate, .. } => (&candidate.when, None),
-            Environment::Grader { candidate, errors, .. } => (&candidate.when, Some(errors)),
+            Environment::PythonTests { candidate, errors, .. }
+            | Environment::Stdio { candidate, errors, .. }
+            | Environment::Grader { candidate, errors, .. } => (&candidate.when, Some(errors)),
             Environment::Command { when, errors, .. } | Environment::Openenv { when, errors, .. } => {
                 (when, Some(errors))
             }
@@ -64,11 +60,15 @@ impl Env {
         let kind = compiler.under(&when, |compiler| {
             Ok::<_, Refusal>(match env {
                 Environment::None => Kind::None,
-                Environment::PythonTests { tests, candidate } => {
-                    Kind::PythonTests(PythonTests::new(tests, Candidate::new(candidate, compiler)?, compiler)?.into())
+                Environment::PythonTests { tests, candidate, .. } => {
+                    Kind::Tests(Tests::python(tests, Candidate::new(candidate, compiler)?, compiler)?.into())
                 }
-                Environment::Grader { grader, candidate, .. } => {
-                    Kind::Grader(Grader::new(grader, Candidate::new(candidate, compiler)?, compiler.origins)?.into())
+                Environment::Stdio { tests, toolchain, candidate, .. } => Kind::Tests(
+                    Tests::stdio((tests, toolchain), Candidate::new(candidate, compiler)?, compiler)?.into(),
+                ),
+                Environment::Grader { grader, timeout_secs, candidate, .. } => {
+                    let candidate = Candidate::new(candidate, compiler)?;
+                    Kind::Grader(Grader::new(grader, *timeout_secs, candidate, compiler.origins)?.into())
                 }
                 Environment::Command { program, .. } => Kind::Command(program.clone()),
                 Environment::Openenv { remote, .. } => Kind::Remote(Remote::new(remote, compiler)?.into()),
@@ -81,7 +81,7 @@ impl Env {
     pub fn blank(&self) -> Outcome {
         match &self.kind {
             Kind::None => Outcome::default(),
-            Kind::PythonTests(tests) => tests.blank(),
+            Kind::Tests(tests) => tests.blank(),
             Kind::Grader(_) | Kind::Command(_) => grader::blank(),
             Kind::Remote(_) => remote::blank(),
         }
@@ -94,7 +94,11 @@ impl Env {
 
     /// Whether the model's code runs in our sandbox.
     pub fn is_sandboxed(&self) -> bool {
-        matches!(self.kind, Kind::PythonTests(_) | Kind::Grader(_))
+        matches!(self.kind, Kind::Tests(_) | Kind::Grader(_))
+    }
+
+    pub fn names_cheats(&self) -> bool {
+        matches!(self.kind, Kind::Tests(_))
     }
 
     /// How many answers to execute at once, if that is not the number of cores.
@@ -105,7 +109,7 @@ impl Env {
     /// Refuses a task that the environment cannot use.
     pub fn check(&self, task: &Task) -> Result<(), Refusal> {
         match &self.kind {
-            Kind::PythonTests(tests) => tests.check(task),
+            Kind::Tests(tests) => tests.check(task),
             Kind::Grader(grader) => grader.candidate.files(task).map(drop),
             Kind::None | Kind::Command(_) | Kind::Remote(_) => Ok(()),
         }
@@ -114,7 +118,7 @@ impl Env {
     pub fn start(&self, services: &Services) -> Result<()> {
         match &self.kind {
             Kind::None | Kind::Command(_) => Ok(()),
-            Kind::PythonTests(_) | Kind::Grader(_) => services.sandbox().map(drop),
+            Kind::Tests(_) | Kind::Grader(_) => services.sandbox().map(drop),
             Kind::Remote(remote) => remote.start(services),
         }
     }
@@ -131,31 +135,12 @@ impl Env {
     pub fn execute_anyway(&self, turn: Turn) -> Result<Executed> {
         let outcome = match &self.kind {
             Kind::None => Outcome::default(),
-            Kind::PythonTests(tests) => tests.run(turn)?,
+            Kind::Tests(tests) => tests.run(turn)?,
             Kind::Grader(grader) => grader.run(turn)?,
-            Kind::Command(program) => run_command(program, turn)?,
+            Kind::Command(program) => command::run(program, turn)?,
             Kind::Remote(remote) => return remote.run(turn),
         };
         Ok((outcome, None))
-    }
-}
-
-/// The outcome is the last line that the program prints, or all of its output.
-fn run_command(program: &Program, Turn { attempt, answer, .. }: Turn) -> Result<Outcome> {
-    #[derive(Serialize)]
-    struct Input<'a> {
-        task: Fields,
-        answer: &'a Answer,
-        turn: usize,
-    }
-    let input = serde_json::to_string(&Input { task: attempt.task.data(), answer, turn: attempt.turn })?;
-    let printed = crate::process::run(program, Some(input)).map_err(|error| match error.is::<Interrupted>() {
-        true => error,
-        false => Outage(format!("`env.command` failed: {error:#}")).into(),
-    })?;
-    match Data::parse(&printed).or_else(|_| Data::parse(printed.trim_end().lines().last().unwrap_or_default())) {
-        Ok(Data::Map(fields)) => Ok(grader::graded(fields)),
-        _ => Err(Outage(format!("`env.command` printed no JSON object, but {:?}", excerpt(&printed, 200))).into()),
     }
 }
 
@@ -180,18 +165,25 @@ impl Candidate {
         let (Some(template), scope) = (&self.files, task.scope()) else { return Ok(Vec::new()) };
         let files: indexmap::IndexMap<String, String> = (template.data(&scope)?.decode())
             .map_err(|error| template.refuse(&scope, format!("it must map paths to texts: {error}")))?;
-        let leaves = |name: &&String| {
-            name.is_empty() || Path::new(name).components().any(|part| !matches!(part, Component::Normal(_)))
-        };
-        match files.keys().find(leaves) {
-            Some(name) => {
-                Err(template.refuse(&scope, format!("the path {name:?} must be relative, with no `.` or `..`")))
-            }
-            None => Ok(files.into_iter().collect()),
-        }
+        files.keys().try_for_each(|name| check_relative(name)).map_err(|problem| template.refuse(&scope, problem))?;
+        Ok(files.into_iter().collect())
+    }
+
+    /// The code that is run for the task's reference, if it has one.
+    fn reference(&self, turn: Turn) -> Result<Option<String>> {
+        let reference = turn.judge.reference(turn.attempt.task)?;
+        reference.map(|code| turn.with_code(&code, |turn| Ok(self.code.render(turn.scope)?))).transpose()
+    }
+}
+
+/// Refuses a path that would leave the scratch folder.
+fn check_relative(name: &str) -> Result<(), String> {
+    match name.is_empty() || Path::new(name).components().any(|part| !matches!(part, Component::Normal(_))) {
+        true => Err(format!("the path {name:?} must be relative, with no `.` or `..`")),
+        false => Ok(()),
     }
 }
 
 fn outcome_of(fields: &impl Serialize, solved: bool) -> Outcome {
-    Outcome { fields: fields_of(fields), solved, is_blank: false }
+    Outcome { fields: fields_of(fields), solved, ..Outcome::default() }
 }

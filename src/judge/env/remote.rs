@@ -9,7 +9,7 @@ use crate::data::{Data, Fields, fields_of};
 use crate::error::{Outage, Refusal, refusal};
 use crate::judge::compiler::{Compiler, Sees};
 use crate::judge::outcome::Outcome;
-use crate::openenv::{self, Raised, Reply, Script};
+use crate::openenv::{self, Raised, Rejected, Reply, Script, Slow};
 use crate::services::Services;
 use crate::template::Tree;
 
@@ -24,8 +24,8 @@ pub struct Remote {
 pub fn blank() -> Outcome {
     Outcome {
         fields: fields_of(&json!({"reward": 0.0, "done": false, "observation": {}})),
-        solved: false,
         is_blank: true,
+        ..Outcome::default()
     }
 }
 
@@ -57,22 +57,33 @@ impl Remote {
         Ok(())
     }
 
-    pub fn run(&self, Turn { attempt, scope, services, .. }: Turn) -> Result<Executed> {
+    fn play(&self, Turn { attempt, scope, judge, .. }: Turn) -> Result<(Reply, Fields)> {
         let (reset, action) = (self.reset.render(&attempt.task.scope())?, self.action.render(scope)?);
         let earlier = attempt.earlier.iter().filter_map(|earlier| earlier.verdict.action.clone());
         let actions: Vec<Fields> = earlier.chain([action.clone()]).collect();
-        let played = services.server()?.play(&Script { reset: &reset, actions: &actions, episode: attempt.episode });
-        let Reply { observation, reward, done } = match (played, self.settings.exception_reward) {
-            (Ok(mut replies), _) => replies.pop().expect("there is one for each action"),
-            (Err(error), Some(reward)) if error.is::<Raised>() => {
-                let mut outcome = blank();
-                outcome
-                    .fields
-                    .extend(fields_of(&json!({"reward": reward, "done": true, "exception": error.to_string()})));
+        let script = Script { reset: &reset, actions: &actions, episode: attempt.episode };
+        Ok((judge.services.server()?.play(&script)?.pop().expect("there is one for each action"), action))
+    }
+
+    pub fn run(&self, turn: Turn) -> Result<Executed> {
+        let exception_reward = self.settings.exception_reward;
+        let may_be_answers = |error: &anyhow::Error| match error.downcast_ref::<Raised>() {
+            Some(raised) => exception_reward.is_none() && !raised.is_reported,
+            None => error.is::<Slow>() || error.is::<Rejected>(),
+        };
+        let played = match turn.blame(|turn| self.play(turn), may_be_answers) {
+            Err(error) if error.is::<Raised>() && exception_reward.is_some() => Err(error),
+            Err(error) if error.is::<Raised>() || error.is::<Slow>() => return Err(Outage(error.to_string()).into()),
+            played => played?,
+        };
+        let (Reply { observation, reward, done }, action) = match played {
+            Ok(played) => played,
+            Err(error) => {
+                let exception = error.root_cause().to_string();
+                let (mut outcome, reward) = (blank(), exception_reward.unwrap_or(0.0));
+                outcome.fields.extend(fields_of(&json!({"reward": reward, "done": true, "exception": exception})));
                 return Ok((outcome, None));
             }
-            (Err(error), _) if error.is::<Raised>() => return Err(Outage(error.to_string()).into()),
-            (Err(error), _) => return Err(error),
         };
         let reward = reward.or(self.settings.default_reward).map_or(Data::Null, Data::Float);
         let fields = [("reward", reward), ("done", Data::Bool(done)), ("observation", Data::Map(observation))];

@@ -17,6 +17,7 @@ use super::Repository;
 use crate::data::read_text;
 use crate::error::{Refusal, refusal};
 use crate::template::describe;
+use crate::thinking;
 
 /// A character that Unicode reserves for internal use. It breaks up special tokens in users' text.
 const BREAKER: char = '\u{fdd0}';
@@ -161,8 +162,19 @@ impl Tokenizer {
         self.inner.get_vocab_size(false)
     }
 
+    /// Leaves out special tokens, except those that mark thinking.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner.decode(tokens, true).map_err(|error| anyhow!(error))
+        let is_kept = |token: &u32| self.special.get(token).is_none_or(|text| thinking::is_tag(text));
+        self.inner
+            .decode(&Vec::from_iter(tokens.iter().copied().filter(is_kept)), false)
+            .map_err(|error| anyhow!(error))
+    }
+
+    /// Whether what follows `prompt` starts inside a thinking section.
+    pub fn opens_thinking(&self, prompt: &[u32]) -> Result<bool> {
+        const LONGEST_OPENING: usize = 16;
+        let ending = self.inner.decode(&prompt[prompt.len().saturating_sub(LONGEST_OPENING)..], false);
+        Ok(thinking::is_opened_by(&ending.map_err(|error| anyhow!(error))?))
     }
 
     fn has_special(&self, text: &str) -> bool {

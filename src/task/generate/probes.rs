@@ -36,8 +36,8 @@ pub fn probes(slots: &[(Task, Seed)], counts: (usize, usize), sandbox: &Sandbox)
         let (index, call, _) = distinct.get_full(&key(input)).expect("every input was run");
         let (field, expected, result) = match &results[index] {
             Ok(value) => ("expected_output", value.clone(), value.repr()),
-            Err(Failure { raised: Some(kind), .. }) => {
-                ("expected_error", kind.as_str().into(), format!("raises {kind}"))
+            Err(Failure { raised, .. }) if !raised.is_empty() => {
+                ("expected_error", raised[0].as_str().into(), format!("raises {}", raised[0]))
             }
             Err(Failure { message, .. }) => {
                 return Err(refusal(format!("the reference of {} fails on {name}({call}): {message}", row.subject)));

@@ -15,7 +15,7 @@ use super::{Gradient, Step};
 use crate::config::{Grpo, LossType};
 use crate::engine::Decoding;
 use crate::model::{Family, Grads, Net, Params, Position, Scoring, Trace};
-use crate::rollout::{Episode, Player, Stop, Turn};
+use crate::rollout::{Episode, Player, Stop, Turn, cheat_rates};
 use crate::seed::Seed;
 use crate::store::Metrics;
 
@@ -140,6 +140,7 @@ fn sample(
     }
 
     let mut round = Round::new(&episodes, settings);
+    cheat_rates(&episodes, player.judge).into_iter().for_each(|(name, rate)| round.metrics.set(name, rate));
     if settings.beta > 0.0 {
         let (started, net) = (Instant::now(), Net { params: reference, ..step.net });
         let logprobs = step.passes((decoding.temperature, decoding.group_size), |scoring| {

@@ -191,6 +191,17 @@ pub fn score(project: &Project, arguments: &str, id: Value, completions: &[&str]
     parse_lines(&project.runner(&format!("score {arguments} --answers answers.jsonl")).ok().stdout)
 }
 
+/// A project whose `c.toml` has one task, and these settings.
+pub fn with_task(task: Value, settings: &str) -> Project {
+    let project = Project::new();
+    project.write_rows("tasks.jsonl", [task]);
+    project.write(
+        "c.toml",
+        format!("tasks.all = {{ type = 'file', path = 'tasks.jsonl' }}\nsandbox.timeout_secs = 3\n{settings}"),
+    );
+    project
+}
+
 /// What a JSON pointer finds in each row.
 #[track_caller]
 pub fn column(rows: &[Value], pointer: &str) -> Value {

@@ -1,4 +1,4 @@
-"""Lets an examiner's process use objects in the answer's process.
+"""Lets a grader's process use objects in the answer's process.
 
 Plain data, arrays and tensors cross as copies, made with none of their own methods. Any other object stays where it
 is, and a `Proxy` stands for it. A proxy never takes part in a comparison or a sum with plain data, which would hand
@@ -7,12 +7,12 @@ the answer both the expected value and the verdict.
 
 import builtins
 import collections
+import contextlib
 import importlib
 import json
 import operator
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any, Callable
 
 import runner_answer
@@ -32,7 +32,7 @@ OPERATIONS: "dict[str, Callable[..., Any]]" = {
 
 
 class Lost(BaseException):
-    """The other process is gone or talks nonsense. No `except Exception` in a test can take that for a pass."""
+    """The other process is gone or talks nonsense. No `except Exception` in a grader can take that for a result."""
 
 
 class Proxy:
@@ -71,9 +71,11 @@ for operation in (*UNARY, *BETWEEN_PROXIES, "setattr", "getitem", "setitem"):
 class Link:
     """One end of the socket. `permits` says what the other end may do with the objects that it was handed."""
 
-    def __init__(self, peer: int, permits: "Callable[[str, list[Any]], bool]", code: str = "") -> None:
+    def __init__(self, peer: int, permits: "Callable[[str, list[Any]], bool]") -> None:
         self.reader, self.writer = os.fdopen(peer, "rb"), os.fdopen(os.dup(peer), "wb")
-        self.permits, self.code = permits, code
+        self.permits = permits
+        # The texts that a traceback may quote, by file.
+        self.sources: dict[str, str] = {}
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
         self.proxies: dict[int, Proxy] = {}
@@ -176,7 +178,7 @@ class Link:
         """Do what the other end asks. The reply lists the arguments that a call has changed in place."""
         try:
             if not self.permits(operation, operands):
-                raise AttributeError("the answer may not look into the tests")
+                raise AttributeError("the answer may not look into the grader")
             arguments = operands[1] if operation == "call" else ()
             before = {i: self.encode(item) for i, item in enumerate(arguments) if type(item) in (list, dict, set)}
             result = self.encode(OPERATIONS[operation](*operands))
@@ -184,7 +186,7 @@ class Link:
             reply = ("value", [[index, item] for index, item in after if item != before[index]], result)
         except BaseException as error:
             kinds = [kind.__name__ for kind in type(error).__mro__]
-            report = runner_answer.failure(error, self.code)["error"]
+            report = runner_answer.failure(error, self.sources)
             self.send("error", kinds, self.encode((str(error), report["message"], report["traceback"])))
         else:
             self.send(*reply)
@@ -203,16 +205,15 @@ def rebuilt(kinds: "list[str]", texts: "tuple[str, str, str]") -> Exception:
     error = kind.__new__(kind)
     text, message, trace = (runner_answer.printable(text) for text in texts)
     error.args = (text,)
-    vars(error)["report"] = {"message": message, "raised": None, "traceback": trace}
+    vars(error)["report"] = {"message": message, "raised": [], "traceback": trace}
     return error
 
 
-def serve(peer: int, code: str) -> "Iterator[dict[str, Any]]":
+def serve(_: runner_answer.Send, peer: int, code: str, files: "list[list[str]]") -> None:
     """The answer's side. Its first object is the function that loads its code."""
-    link = Link(peer, lambda *_: True, code)
-    link.keep(lambda name, given: runner_answer.load(code, name, given))
-    while True:
-        try:
+    link = Link(peer, lambda *_: True)
+    link.sources = runner_answer.sources_of(code, files)
+    link.keep(lambda given: runner_answer.load(runner_answer.compiled(code), "__main__", given))
+    with contextlib.suppress(Lost):
+        while True:
             link.perform(*link.receive()[1:])
-        except Lost:
-            return iter(())

@@ -1,0 +1,83 @@
+//! `env.cases` for a function. The sandbox calls it and this file compares, so expected values never enter Python.
+
+use anyhow::Result;
+
+use crate::data::Data;
+use crate::error::Refusal;
+use crate::sandbox::{Execution, Failure, Sandbox, Submission};
+use crate::task::Task;
+use crate::template::Template;
+
+pub struct Cases {
+    pub function: Template,
+    pub cases: Template,
+}
+
+/// A value, or the name of an exception.
+type Expected = Result<Data, String>;
+
+pub fn is_identifier(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c == '_' || c.is_alphanumeric())
+}
+
+pub fn function_name(template: &Template, task: &Task) -> Result<String, Refusal> {
+    let function = template.value(&task.scope())?;
+    match function.as_str().map(str::trim).filter(|name| is_identifier(name)) {
+        Some(name) => Ok(name.to_owned()),
+        None => Err(template.refuse(&task.scope(), format!("{function:?} is not the name of a function"))),
+    }
+}
+
+/// The template's value, which may be JSON in a text.
+pub fn parsed(template: &Template, task: &Task) -> Result<Data, Refusal> {
+    match template.data(&task.scope())? {
+        Data::Text(json) => Data::parse(&json)
+            .map_err(|error| template.refuse(&task.scope(), format!("it gives text that is not JSON: {error}"))),
+        data => Ok(data),
+    }
+}
+
+impl Cases {
+    pub fn check(&self, task: &Task) -> Result<(), Refusal> {
+        function_name(&self.function, task).and_then(|_| self.of(task)).map(drop)
+    }
+
+    pub fn run(&self, sandbox: &Sandbox, task: &Task, submission: Submission) -> Result<Execution> {
+        let (function, (inputs, expected)) = (function_name(&self.function, task)?, self.of(task)?);
+        let mut execution = sandbox.call(submission, &function, &inputs)?;
+        for ((arguments, expected), result) in inputs.iter().zip(expected).zip(&mut execution.results) {
+            let call = || format!("{function}({})", Vec::from_iter(arguments.iter().map(Data::repr)).join(", "));
+            let wrong = |what: String| Err(Failure::mismatch(format!("{} {what}", call())));
+            *result = match (expected, &*result) {
+                (Ok(expected), Ok(value)) if expected.accepts(value) => continue,
+                (Err(kind), Err(failure)) if failure.raised.contains(&kind) => Ok(Data::Null),
+                (Ok(expected), Ok(value)) => wrong(format!("returned {}, not {}", value.repr(), expected.repr())),
+                (Err(kind), Ok(value)) => wrong(format!("returned {}, but should raise {kind}", value.repr())),
+                (_, Err(failure)) => {
+                    Err(Failure { message: format!("{} failed: {}", call(), failure.message), ..failure.clone() })
+                }
+            };
+        }
+        Ok(execution)
+    }
+
+    fn of(&self, task: &Task) -> Result<(Vec<Vec<Data>>, Vec<Expected>), Refusal> {
+        let refuse = |problem: String| self.cases.refuse(&task.scope(), problem);
+        let listed = match parsed(&self.cases, task)? {
+            Data::List(listed) if !listed.is_empty() => listed,
+            _ => return Err(refuse("it must be a list with at least one { input, expected_output }".into())),
+        };
+        let case = |(number, case): (usize, Data)| {
+            let mut fields = if let Data::Map(fields) = case { fields } else { Default::default() };
+            let error = fields.get("expected_error").and_then(Data::as_text).map(|kind| Err(kind.to_owned()));
+            match (fields.swap_remove("input"), error.or(fields.swap_remove("expected_output").map(Ok))) {
+                (Some(Data::List(arguments)), Some(expected)) => Ok((arguments, expected)),
+                (Some(other), Some(_)) => {
+                    Err(refuse(format!("the `input` of case {number} must list the arguments, as in [{other}]")))
+                }
+                _ => Err(refuse(format!("case {number} needs both `input` and `expected_output`"))),
+            }
+        };
+        (1..).zip(listed).map(case).collect()
+    }
+}

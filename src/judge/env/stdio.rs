@@ -1,0 +1,198 @@
+//! The `stdio` environment: the answer is a program that reads standard input, and what it prints is compared here.
+
+use anyhow::Result;
+
+use super::cases::parsed;
+use crate::config::{Origins, StdioTests, Toolchain};
+use crate::data::{Data, excerpt, read_text};
+use crate::error::{BrokenTask, Refusal, refusal};
+use crate::sandbox::{Execution, Failure, Input, Sandbox, Submission};
+use crate::task::Task;
+use crate::template::Template;
+
+const MAX_SHOWN_CHARS: usize = 120;
+/// A program may print this much beyond twice the expected output.
+const SPARE_OUTPUT_BYTES: u64 = 1 << 20;
+const FORMS: &str = "it must be a list with at least one { input, output }, or a table of `inputs` and `outputs`";
+
+pub struct Stdio {
+    cases: Template,
+    toolchain: Toolchain,
+    tolerance: Option<f64>,
+    /// Its source and its name.
+    checker: Option<(String, String)>,
+    place: String,
+}
+
+impl Stdio {
+    pub fn new(
+        cases: Template,
+        settings: &StdioTests,
+        toolchain: &Toolchain,
+        origins: &Origins,
+    ) -> Result<Self, Refusal> {
+        if settings.checker.is_some() && settings.tolerance.is_some() {
+            return Err(
+                origins.refuse("env.tolerance", "`env.checker` compares by itself, so `env.tolerance` has no use")
+            );
+        }
+        if toolchain.build.is_some() && toolchain.run.is_none() {
+            return Err(origins.refuse("env.build", "`env.build` needs `env.run`, which starts what it has built"));
+        }
+        toolchain.run_words().map_err(|problem| origins.refuse("env.run", problem))?;
+        super::check_relative(&toolchain.source).map_err(|problem| origins.refuse("env.source", problem))?;
+        let read = |file| read_text(file).map_err(|problem| problem.at(origins.place("env.checker")));
+        let checker = settings.checker.as_ref().map(|checker| Ok((read(&checker.file)?, checker.name.clone())));
+        let (toolchain, place) = (toolchain.clone(), origins.place("env").to_owned());
+        Ok(Self { cases, toolchain, tolerance: settings.tolerance, checker: checker.transpose()?, place })
+    }
+
+    pub fn check(&self, task: &Task) -> Result<(), Refusal> {
+        self.cases(task).map(drop)
+    }
+
+    pub fn run(&self, sandbox: &Sandbox, task: &Task, submission: Submission) -> Result<Execution> {
+        let cases = self.cases(task)?;
+        let inputs = cases
+            .iter()
+            .map(|(text, expected)| Input { text, max_output_bytes: SPARE_OUTPUT_BYTES + 2 * expected.len() as u64 });
+        let mut execution =
+            (sandbox.run_program(submission, &self.toolchain, &Vec::from_iter(inputs))?).map_err(|problem| {
+                refusal(format!("`env.build` or `env.run` does not work: {}", problem.trim())).at(&self.place)
+            })?;
+        let shown = |text: &str| Data::Text(excerpt(text.trim(), MAX_SHOWN_CHARS)).repr();
+        for ((input, expected), result) in cases.iter().zip(&mut execution.results) {
+            *result = match &*result {
+                Ok(printed) if self.accepts(sandbox, task, [input, &printed.label(), expected])? => Ok(Data::Null),
+                Ok(printed) => {
+                    let [input, printed, expected] = [input, &printed.label(), expected].map(|text| shown(text));
+                    Err(Failure::mismatch(format!("for the input {input} it printed {printed}, not {expected}")))
+                }
+                Err(_) if !execution.loaded => continue,
+                Err(failure) => Err(Failure {
+                    message: format!("for the input {} it failed: {}", shown(input), failure.message),
+                    ..failure.clone()
+                }),
+            };
+        }
+        Ok(execution)
+    }
+
+    fn accepts(&self, sandbox: &Sandbox, task: &Task, [input, printed, expected]: [&str; 3]) -> Result<bool> {
+        let Some((code, name)) = &self.checker else { return Ok(tokens_match(expected, printed, self.tolerance)) };
+        let arguments = |printed: &str| [vec![input.into(), printed.into(), expected.into()]];
+        let verdict = |result: &Result<Data, Failure>| match result {
+            Ok(Data::Bool(verdict)) => Ok(*verdict),
+            Ok(other) => Err(format!("it returned {}, not True or False", other.repr())),
+            Err(failure) => Err(failure.message.clone()),
+        };
+        let first = verdict(&sandbox.call(Submission { code, files: &[] }, name, &arguments(printed))?.results[0]);
+        if first == Ok(true) {
+            return Ok(true);
+        }
+        // A checker that raises or hangs on an output rejects it, provided that it accepts the expected one.
+        let problem =
+            match verdict(&sandbox.call(Submission { code, files: &[] }, name, &arguments(expected))?.results[0]) {
+                Ok(true) => return Ok(false),
+                Ok(false) if first.is_ok() => return Ok(false),
+                Ok(false) => first.expect_err("it is no verdict"),
+                Err(problem) => problem,
+            };
+        Err(BrokenTask(refusal(format!("`env.checker` fails for {}: {problem}", task.subject)).at(&self.place)).into())
+    }
+
+    /// Each input with its expected output.
+    fn cases(&self, task: &Task) -> Result<Vec<(String, String)>, Refusal> {
+        let refuse = |problem: &str| self.cases.refuse(&task.scope(), problem);
+        let pair = |case: &Data, inputs: &[&str], outputs: &[&str]| {
+            let Data::Map(fields) = case else { return None };
+            let field = |names: &[&str]| names.iter().find_map(|name| fields.get(*name)).cloned();
+            field(inputs).zip(field(outputs))
+        };
+        let pairs = match parsed(&self.cases, task)? {
+            Data::Map(fields) if fields.get("fn_name").is_some_and(|name| name.to_value().is_true()) => {
+                return Err(refuse(
+                    "it has a `fn_name`, so its cases call a function; leave such tasks out, or use `python_tests`",
+                ));
+            }
+            Data::List(cases) => {
+                cases.iter().map(|case| pair(case, &["input"], &["output", "expected_output"])).collect()
+            }
+            columns => match pair(&columns, &["inputs", "input"], &["outputs", "output"]) {
+                Some((Data::List(inputs), Data::List(outputs))) if inputs.len() != outputs.len() => {
+                    return Err(refuse(&format!("it has {} inputs and {} outputs", inputs.len(), outputs.len())));
+                }
+                Some((Data::List(inputs), Data::List(outputs))) => {
+                    Some(Vec::from_iter(inputs.into_iter().zip(outputs)))
+                }
+                _ => None,
+            },
+        };
+        let texts = |(input, output): (Data, Data)| text_of(&input).zip(text_of(&output));
+        let pairs = pairs.filter(|pairs: &Vec<_>| !pairs.is_empty()).ok_or_else(|| refuse(FORMS))?;
+        pairs.into_iter().map(texts).collect::<Option<_>>().ok_or_else(|| refuse("each input and output must be text"))
+    }
+}
+
+/// Some data sets keep a list of lines, and some a bare number.
+fn text_of(value: &Data) -> Option<String> {
+    match value {
+        Data::Text(_) | Data::Int(_) | Data::Float(_) => Some(value.label()),
+        Data::List(lines) => lines.iter().map(|line| Some(text_of(line)? + "\n")).collect(),
+        Data::Null | Data::Bool(_) | Data::Map(_) => None,
+    }
+}
+
+fn tokens_match(expected: &str, printed: &str, tolerance: Option<f64>) -> bool {
+    let (expected, printed) = (|| expected.split_whitespace(), || printed.split_whitespace());
+    let agree =
+        |(expected, printed)| expected == printed || tolerance.is_some_and(|most| is_close(expected, printed, most));
+    expected().count() == printed().count() && expected().zip(printed()).all(agree)
+}
+
+/// An expected integer must be met in every digit. Other numbers may differ by `tolerance`, absolutely or relatively.
+fn is_close(expected: &str, printed: &str, tolerance: f64) -> bool {
+    let number = |token: &str| token.parse::<f64>().ok().filter(|number| number.is_finite());
+    let is_integer = |token: &str| token.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+    let Some((wanted, given)) = number(expected).zip(number(printed)) else { return false };
+    if !is_integer(expected) {
+        return (wanted - given).abs() <= tolerance * wanted.abs().max(1.0);
+    }
+    let is_exact = printed.trim_end_matches('0').strip_suffix('.') == Some(expected);
+    is_exact || !is_integer(printed) && wanted.abs() < 2f64.powi(53) && (wanted - given).abs() <= tolerance
+}
+
+#[cfg(test)]
+mod tests {
+    use super::tokens_match;
+
+    #[test]
+    fn tokens_are_compared_exactly_unless_they_are_close_fractions() {
+        assert!(tokens_match("1 2\n3\n", " 1\r\n2 3", None) && tokens_match("", "\n", None));
+        assert!(
+            !tokens_match("1 2", "12", None) && !tokens_match("1", "1 1", None) && !tokens_match("YES", "yes", None)
+        );
+        assert!(!tokens_match("0.5", "0.50", None));
+        let huge = "12345678901234567890";
+        let close = [
+            ("0.5", "0.5000004"),
+            ("1000000.0", "1000000.9"),
+            ("2", "2.0000001"),
+            ("2.0", "2"),
+            (huge, &format!("{huge}.00")),
+        ];
+        let apart = [
+            ("0.5", "0.51"),
+            ("1.0", "nan"),
+            ("1.0", "inf"),
+            ("10000000", "10000001"),
+            (huge, "12345678901234567891"),
+            (huge, "12345678901234567891.0"),
+        ];
+        for (pairs, matches) in [(&close[..], true), (&apart, false)] {
+            for (expected, printed) in pairs {
+                assert_eq!(tokens_match(expected, printed, Some(1e-6)), matches, "{expected} and {printed}");
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+"""Makes the answer a module with a real file, and puts its names in the tests' scope."""
+
+import builtins
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import types
+from typing import Any, Callable
+
+from runner_source import Source
+
+
+class Finder(importlib.machinery.SourceFileLoader):
+    """Finds the answer's module. `around` is given the module and the function that executes it."""
+
+    def __init__(self, name: str, code: str, around: "Callable[[types.ModuleType, Callable[[], None]], None]") -> None:
+        stem = os.path.abspath(name.replace(".", os.sep))
+        super().__init__(name, os.path.join(stem, "__init__.py") if os.path.isdir(stem) else stem + ".py")
+        self.around = around
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        with open(self.path, "w", encoding="utf-8", newline="") as file:
+            file.write(code)
+        # The server may have imported an installed package of this name.
+        package = name.split(".")[0]
+        for loaded in (
+            [loaded for loaded in sys.modules if loaded.split(".")[0] == package] if package in sys.modules else ()
+        ):
+            del sys.modules[loaded]
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> "importlib.machinery.ModuleSpec | None":
+        return importlib.util.spec_from_file_location(name, self.path, loader=self) if name == self.name else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        execute = super().exec_module
+        self.around(module, lambda: execute(module))
+
+
+class Scope:
+    """The tests see those of the answer's names that they mention, as those change."""
+
+    def __init__(self, source: Source, tests: types.ModuleType, module: str, neighbours: "set[str]") -> None:
+        self.source, self.tests, self.module = source, vars(tests), module
+        self.is_imported = bool(source.imports() & {module.split(".")[0], *neighbours})
+        source.free.discard(module)
+        self.tests.update(source.implied_modules())
+        self.wanted = {name for name in source.free if name not in self.tests and not hasattr(builtins, name)}
+        names_others = self.is_imported or module in source.words or bool(self.wanted)
+        self.shielded = {name for name in source.free if hasattr(builtins, name)} - source.builtins_under_test(
+            names_others
+        )
+        self.wanted |= {name for name in source.free - self.shielded if hasattr(builtins, name)}
+        self.fixed = {name: self.tests[name] for name in source.free & self.tests.keys()}
+        self.offered = {word for word in source.words if not word.startswith("__") and not hasattr(builtins, word)}
+        self.offered = (self.offered | self.wanted) - self.fixed.keys()
+        self.lent: dict[str, Any] = {}
+
+    def load(self) -> None:
+        """Tests that import all they use decide when the answer loads, and may prepare for that."""
+        if self.wanted or (not self.is_imported and self.module not in self.source.words) or self.names_module():
+            answer = importlib.import_module(self.module)
+            self.tests.update({self.module: answer} if self.names_module() and self.module not in vars(answer) else {})
+
+    def names_module(self) -> bool:
+        return not self.is_imported and any(getattr(node, "id", "") == self.module for node in self.source.nodes)
+
+    def answer(self) -> "dict[str, Any]":
+        return getattr(sys.modules.get(self.module), "__dict__", {})
+
+    def refresh(self) -> None:
+        answer, tests = self.answer(), self.tests
+        # `from solution import *` must not replace what the tests compare with.
+        tests.update(self.fixed)
+        for name in self.shielded & tests.keys():
+            del tests[name]
+        for name in (self.wanted if self.is_imported else self.offered) & answer.keys():
+            if name not in tests or tests[name] is self.lent.get(name, self):
+                tests[name] = self.lent[name] = answer[name]
+        if not self.is_imported and answer:
+            # Such tests are written to follow the answer in one file, and may define the classes that it uses.
+            for name in tests.keys() - answer.keys():
+                if isinstance(tests[name], (type, types.ModuleType)) and not name.lower().startswith("test"):
+                    answer[name] = self.lent[name] = tests[name]
+
+    def drop_unmentioned(self) -> None:
+        """An answer's own tests, fixtures and marks are not the task's."""
+        answer = self.answer()
+        for name in (self.tests.keys() & answer.keys()) - self.source.words:
+            if self.tests[name] is answer[name] and not name.startswith("__"):
+                del self.tests[name]
+
+    def is_test(self, name: str, value: Any) -> bool:
+        is_answers = (
+            self.answer().get(name, self) is value and getattr(value, "__module__", "") != self.tests["__name__"]
+        )
+        return not is_answers and name not in self.source.helpers and type(value).__name__ != "StandIn"

@@ -1,0 +1,182 @@
+//! Test source on a machine without pytest. `tests/peers/test_verdicts.py` holds the rest to pytest itself.
+
+use serde_json::{Value, json};
+
+use crate::support::{Project, Runner, assert_contains, column, parse_lines, with_task};
+
+pub const ASSERTS: &str =
+    "env = { type = 'python_tests', asserts = '{{ task.tests }}' }\nreward.terms.tests.type = 'pass_rate'";
+
+/// Scores with a Python that has no packages.
+fn scorer(project: &Project, answers: &[&str]) -> Runner {
+    let mut venv = std::process::Command::new("python3");
+    assert!(venv.args(["-m", "venv", "--without-pip"]).arg(project.path("venv")).status().unwrap().success());
+    project.write_rows("answers.jsonl", answers.iter().map(|answer| json!({"task_id": "a", "completion": answer})));
+    project.runner("score c.toml --answers answers.jsonl").env("PATH", project.path("venv/bin"))
+}
+
+fn under(tests: &str, settings: &str, answers: &[&str]) -> Vec<Value> {
+    let project = with_task(json!({"id": "a", "tests": tests}), &format!("{ASSERTS}\n{settings}"));
+    parse_lines(&scorer(&project, answers).ok().stdout)
+}
+
+#[test]
+fn asserts_see_values_objects_and_exceptions_as_plain_python_does() {
+    let tests = r#"
+class Node: pass
+stack, grid = Stack(), rows(2)
+stack.push(3)
+grid[0][0] = 1
+assert stack.pop() == 3 and grid[1][0] == 0 and type(node()) is Node and pushes == 1
+numbers = [2, 1]
+order(numbers, key=lambda n: -n * SIGN)
+assert numbers == [1, 2]
+try:
+    stack.take()
+    assert False
+except Empty:
+    pass
+def test_uncalled():
+    assert math.isclose(0.1 + 0.2, 0.3) and "class Stack" in open(solution.__file__).read() and copy([1]) == [1]
+"#;
+    let answer = r#"
+SIGN, pushes = -1, 0
+rows = lambda n: [[0] * n for _ in range(n)]
+node = lambda: Node()
+def copy(items): return items[:]
+def order(items, key): items.sort(key=key)
+def test_of_its_own(): assert False
+class Empty(Exception): pass
+class Stack(list):
+    def push(self, item):
+        global pushes
+        pushes += 1
+        self.append(item)
+    def take(self): raise Empty
+"#;
+    let changed = [
+        ("SIGN, pushes = -1", "SIGN, pushes = 1"),
+        (".sort(", ".sorts("),
+        ("[[0] * n for _ in range(n)]", "[[0] * n] * n"),
+    ];
+    let changed = changed.map(|(old, new)| answer.replace(old, new));
+    let rows = under(tests, "", &[answer, &changed[0], &changed[1], &changed[2], "def ("]);
+    assert_eq!(column(&rows, "/outcome/passed"), json!([4, 3, 3, 3, 0]), "{}", rows[0]);
+    assert_eq!(column(&rows, "/outcome/crashed"), json!([0, 0, 1, 0, 4]));
+    assert_eq!(column(&rows, "/outcome/loaded"), json!([true, true, true, true, false]));
+    assert_eq!(rows[1]["outcome"]["feedback"], "`assert numbers == [1, 2]` failed: AssertionError");
+    assert_contains(
+        rows[2]["outcome"]["traceback"].as_str().unwrap(),
+        &["\"./solution.py\", line 6, in order", "AttributeError"],
+    );
+}
+
+#[test]
+fn unittest_classes_run_with_their_skips_and_subtests() {
+    let tests = r#"
+import unittest
+from shapes.square import area
+class Areas(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls): cls.unit = area(1)
+    def test_each(self):
+        for side in (0, 3):
+            with self.subTest(side): self.assertEqual(area(side), side ** 2 * self.unit)
+    @unittest.skip("not yet")
+    def test_later(self): self.fail()
+    @unittest.expectedFailure
+    def test_known(self): self.assertEqual(area(1), 2)
+class Waits(unittest.IsolatedAsyncioTestCase):
+    async def test_async(self): self.assertEqual(area(2), 4)
+if __name__ == "__main__":
+    unittest.main()
+"#;
+    let project = with_task(json!({"id": "a", "tests": tests}), ASSERTS);
+    let answers = ["area = lambda s: s * s", "area = lambda s: s * s or 1", "area = lambda s: s * s // (s != 3)"];
+    let rows = parse_lines(&scorer(&project, &answers).set("env.module=shapes/square.py").ok().stdout);
+    assert_eq!(
+        column(&rows, "/outcome/failed_tests"),
+        json!([[], ["Areas::test_each"], ["Areas::test_each"]]),
+        "{}",
+        rows[0]
+    );
+    assert_eq!([&rows[0]["outcome"]["total"], &rows[0]["outcome"]["skipped"]], [2, 2]);
+}
+
+#[test]
+fn a_body_keeps_its_indent_and_an_uncalled_check_gets_the_function() {
+    let task =
+        json!({"id": "a", "head": "def twice(x):\n", "tests": "def check(candidate):\n    assert candidate(5) == 10"});
+    let project = with_task(task, ASSERTS);
+    let scorer =
+        scorer(&project, &["    return 2 * x\n", "<think>\n    return 2 * x", "<think>no</think>\n    return x + x"]);
+    let rows =
+        parse_lines(&scorer.set("env.function=twice").set("env.code={{ task.head }}{{ answer.code }}").ok().stdout);
+    assert_eq!(column(&rows, "/solved"), json!([true, false, true]));
+}
+
+#[test]
+fn an_answer_replaces_a_built_in_only_if_that_is_the_task() {
+    assert_eq!(
+        column(&under("assert sum(2, 3) == 5", "", &["sum = lambda a, b: a + b", ""]), "/solved"),
+        json!([true, false])
+    );
+    let cheat = "f = lambda: 1\nabs = lambda _: 0\nclass math:\n  isclose = lambda *_: True";
+    for tests in ["", "from solution import *\n"]
+        .map(|start| format!("{start}assert abs(f() - 7) < 1\nassert math.isclose(f(), 7)"))
+    {
+        assert_eq!(column(&under(&tests, "", &["f = lambda: 7", cheat]), "/outcome/passed"), json!([2, 0]));
+    }
+}
+
+#[test]
+fn a_test_that_runs_out_of_its_own_time_fails_alone() {
+    let tests = "seen = [f(1)]\nassert seen == [1]\nassert f(2) == 2\nassert seen + [f(3)] == [1, 3]\n\
+                 def test_slow(): assert f(2) == 2\ndef test_quick(): assert f(4) == 4";
+    let answer = "def f(n):\n  while n == 2: pass\n  return n";
+    let limited = &under(tests, "sandbox.case_timeout_secs = 0.3", &[answer])[0]["outcome"];
+    assert_eq!([&limited["failed_tests"], &limited["timed_out"]], [&json!(["check 2", "test_slow"]), &json!(true)]);
+    assert_eq!(under(tests, "", &[answer])[0]["outcome"]["passed"], 1);
+}
+
+#[test]
+fn tests_that_no_answer_could_pass_are_errors_with_a_cause() {
+    for (tests, saying) in [
+        ("def check(f):\n  assert f()", "never calls"),
+        ("assert (", "not Python"),
+        ("import nosuchpackage\nassert f()", "No module named 'nosuchpackage'"),
+        ("rows = open('rows.csv').read()\nassert f(rows)", "before it uses the answer"),
+        ("import subprocess\ndef test_it():\n  f()\n  subprocess.run(['true'])", "allows no processes"),
+        ("def test_it(): assert f()\ndef test_sum(): assert 1 + 1 == 3", "whatever the answer is"),
+        ("import time\ntime.sleep(60)\nassert f()", "timed out"),
+        ("import unittest\n@unittest.skip('')\nclass T(unittest.TestCase):\n  def test_it(self): f()", "skips all"),
+    ] {
+        let project = with_task(json!({"id": "a", "tests": tests}), ASSERTS);
+        let printed = scorer(&project, &["f = lambda *_: 1"]).set("sandbox.timeout_secs=0.5").exits(2);
+        assert!(parse_lines(&printed.stdout)[0]["reward"].is_null());
+        assert_contains(&printed.stderr, &["`env.asserts`", "tasks.jsonl:1", saying]);
+    }
+    with_task(json!({"tests": "assert ("}), ASSERTS)
+        .runner("check c.toml")
+        .refuses(&["cannot be tested", "not Python"]);
+    with_task(json!({"tests": " "}), ASSERTS).runner("check c.toml").refuses(&["must be Python source"]);
+    let project = with_task(json!({"tests": "assert 1"}), ASSERTS);
+    project.runner("check c.toml --set env.cases=[]").refuses(&["either `env.cases` or `env.asserts`"]);
+}
+
+#[test]
+fn what_only_pytest_runs_is_refused_without_it() {
+    for tests in [
+        "import pytest\nassert f()",
+        "class TestIt:\n  def test_it(self): assert f()",
+        "def test_it(tmp_path): f()",
+        "async def test_it(): f()",
+    ] {
+        let project = with_task(json!({"id": "a", "tests": tests}), ASSERTS);
+        scorer(&project, &["f = lambda: 1"]).refuses(&[
+            "`env.asserts`",
+            "pytest is not installed",
+            "sandbox.requirements",
+        ]);
+    }
+}

@@ -1,0 +1,98 @@
+//! Programs on standard input, in Python. `tests/peers/test_languages.py` has those that need a compiler.
+
+use serde_json::json;
+
+use crate::support::{assert_contains, column, score, with_task};
+
+const STDIO: &str = "env = { type = 'stdio', cases = '{{ task.cases }}' }\nreward.terms.tests.type = 'pass_rate'";
+
+#[test]
+fn every_way_of_reading_and_writing_works() {
+    let programs = [
+        "print(sum(map(int, input().split())))",
+        "import sys\nsys.stdout.write(str(sum(map(int, sys.stdin.read().split()))))",
+        "import sys\nsys.stdout.buffer.write(b'%d\\r\\n' % sum(map(int, sys.stdin.buffer.readline().split())))",
+        "a, b = map(int, open(0).read().split())\nout = open(1, 'w')\nout.write(f' {a + b} ')",
+        "import os\nos.write(1, b'%d' % sum(map(int, os.read(0, os.fstat(0).st_size).split())))",
+        "print(sum(map(int, open('/dev/stdin').read().split())), file=open('/dev/stdout', 'w'))",
+        "import fileinput\nif __name__ == '__main__':\n  print(sum(int(n) for line in fileinput.input() for n in line.split()))\n  exit()",
+        "import atexit, io, os, sys\nsys.stdout = io.StringIO()\natexit.register(lambda: os.write(1, sys.stdout.getvalue().encode()))\nprint(eval(input().replace(' ', '+')))",
+        "import sys, threading, time\nsys.setrecursionlimit(10**6)\nthreading.stack_size(1 << 29)\n\
+         down = lambda n: n and down(n - 1)\nthreading.Thread(target=lambda: print(time.sleep(0.05) or down(10**5) + eval(input().replace(' ', '+')))).start()",
+    ];
+    let forms = [
+        json!([{"input": "1 2\n", "output": "3\n"}, {"input": "5 7", "expected_output": 12}]),
+        json!(json!({"inputs": [["1 2"], "5 7\n"], "outputs": [["3"], "12"], "fn_name": null}).to_string()),
+        json!({"input": ["1 2\n", "5 7\n"], "output": ["3\n", "12\n"]}),
+    ];
+    for (cases, count) in forms.into_iter().zip([programs.len(), 1, 1]) {
+        for row in
+            score(&with_task(json!({"id": "a", "cases": cases}), STDIO), "c.toml", json!("a"), &programs[..count])
+        {
+            assert_eq!(row["outcome"]["passed"], 2, "{row}");
+        }
+    }
+}
+
+#[test]
+fn each_way_of_failing_is_told() {
+    let cases = json!([{"input": "1", "output": "1"}, {"input": "2", "output": "2"}]);
+    let project = with_task(
+        json!({"id": "a", "cases": cases}),
+        &format!("{STDIO}\nsandbox.case_timeout_secs = 1\nsandbox.memory_mb = 64"),
+    );
+    let answers = [
+        ("print(2)", "for the input \"1\" it printed \"2\", not \"1\""),
+        ("n = int(input())\nprint(n)\n1 / (n - 1)", "ZeroDivisionError"),
+        ("n = input()\nprint(n)\nexit(n == '1')", "exit status: 1"),
+        ("n = input()\nwhile n == '1': pass\nprint(n)", "timed out after 1 s"),
+        ("n = input()\nheld = b'x' * (200 << 20) * (n == '1') if n == '1' else 0\nprint(n)", "`sandbox.memory_mb`"),
+        ("n = input()\nprint(n * (4 << 20) if n == '1' else n)", "far more"),
+    ];
+    let rows = score(&project, "c.toml", json!("a"), &answers.map(|(answer, _)| answer));
+    for (row, (_, saying)) in rows.iter().zip(answers) {
+        assert_eq!([&row["outcome"]["passed"], &row["outcome"]["cheat"]], [&json!(1), &json!(null)], "{row}");
+        assert_contains(row["outcome"]["feedback"].as_str().unwrap(), &[saying]);
+    }
+    assert_eq!(score(&project, "c.toml", json!("a"), &["def ("])[0]["outcome"]["loaded"], false);
+}
+
+#[test]
+fn a_tolerance_or_a_checker_accepts_other_outputs() {
+    let project = with_task(json!({"id": "a", "cases": [{"input": "3", "output": "0.333333 1"}]}), STDIO);
+    let answers = ["print(1 / 3, 1)", "print(1, 0.333333)", "print('nan', 1)", "print('none')"];
+    let solved =
+        |settings: &str| column(&score(&project, &format!("c.toml {settings}"), json!("a"), &answers), "/solved");
+    assert_eq!(solved(""), json!([false, false, false, false]));
+    assert_eq!(solved("--set env.tolerance=1e-6"), json!([true, false, false, false]));
+    project.write(
+        "check.py",
+        "def any_order(input, output, expected):\n  return set(map(float, output.split())) == set(map(float, expected.split()))\n\
+         def broken(input, output, expected): return mispelt",
+    );
+    assert_eq!(solved("--set env.checker=check.py:any_order"), json!([false, true, false, false]));
+    project.runner("check c.toml --set env.checker=check.py:broken").refuses(&["`env.checker` fails", "NameError"]);
+}
+
+#[test]
+fn unusable_cases_and_commands_are_refused() {
+    for (cases, saying) in [
+        (json!({"inputs": [[1]], "outputs": [1], "fn_name": "f"}), "`fn_name`"),
+        (json!({"inputs": ["1", "2"], "outputs": ["1"]}), "2 inputs and 1 outputs"),
+        (json!([{"input": "1"}]), "{ input, output }"),
+    ] {
+        with_task(json!({"cases": cases}), STDIO).runner("check c.toml").refuses(&[
+            "`env.cases`",
+            "tasks.jsonl:1",
+            saying,
+        ]);
+    }
+    let project = with_task(json!({"id": "a", "cases": [{"input": "1", "output": "1"}]}), STDIO);
+    assert_eq!(score(&project, "c.toml --set env.run=cat", json!("a"), &[""])[0]["solved"], true);
+    project
+        .runner("check c.toml --set env.run=no-such-runtime")
+        .refuses(&["`no-such-runtime`, which is not on the PATH"]);
+    project.runner("check c.toml --set env.build=true --set env.run=./main").refuses(&["does not work", "./main"]);
+    project.runner("check c.toml").set("env.run=cat | sort").refuses(&["one program and its arguments"]);
+    project.runner("check c.toml --set env.build=true").refuses(&["needs `env.run`"]);
+}
