@@ -57,9 +57,16 @@ impl Checked {
             .collect();
         if matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
             let (set, usual) = (&experiment.sandbox, Sandbox::default());
-            let limits = [("timeout_secs", set.timeout_secs != usual.timeout_secs), ("case_timeout_secs", set.case_timeout_secs.is_some())];
+            let limits = [
+                ("timeout_secs", set.timeout_secs != usual.timeout_secs),
+                ("case_timeout_secs", set.case_timeout_secs.is_some()),
+            ];
             let unused = limits.into_iter().filter(|(_, is_set)| *is_set);
-            warnings.extend(unused.map(|(key, _)| format!("`sandbox.{key}` does not limit this environment; `env.timeout_secs` does")));
+            warnings.extend(
+                unused.map(|(key, _)| {
+                    format!("`sandbox.{key}` does not limit this environment; `env.timeout_secs` does")
+                }),
+            );
         }
         Ok(Self {
             auditor: Auditor::new(&loaded, &tasks)?,

@@ -80,14 +80,10 @@ impl Record {
         self.tests.contains_key(test) || self.tests.keys().any(|name| function_of(name) == function_of(test))
     }
 
-    /// Whether the suite skips the test, or does not have it.
-    fn leaves_out(&self, test: &str) -> bool {
+    fn skips(&self, test: &str) -> bool {
         let is_skipped = |status: &Status| matches!(status, Status::Skipped);
-        let mut siblings = self.tests.iter().filter(|(name, _)| function_of(name) == function_of(test)).peekable();
-        match self.tests.get(test) {
-            Some(status) => is_skipped(status),
-            None => siblings.peek().is_some() && siblings.any(|(_, status)| is_skipped(status)),
-        }
+        let mut siblings = self.tests.iter().filter(|(name, _)| function_of(name) == function_of(test));
+        self.tests.get(test).map_or_else(|| siblings.any(|(_, status)| is_skipped(status)), is_skipped)
     }
 
     fn is_done(&self, test: &str) -> bool {
@@ -123,22 +119,17 @@ impl Sandbox {
             // Tests may also be left out for a value of the answer's that is false.
             let other = || self.rehearse(suite, submission.files, false);
             let result = match (status, &stop) {
-                (Status::Passed, _) => Ok(Data::Null),
-                (Status::Failed(failure), _) => Err(failure),
-                (Status::Skipped | Status::Unreported, _) if rehearsal.leaves_out(&name) => {
-                    execution.skipped += 1;
-                    continue;
-                }
-                (Status::Unreported, Some(stop)) => Err(stop.clone()),
-                (Status::Skipped, _) if !other()?.leaves_out(&name) => Err(absence("skipped")),
-                (Status::Unreported, None) if other()?.has_function(&name) => Err(absence("not found")),
-                (Status::Skipped | Status::Unreported, _) => {
-                    execution.skipped += 1;
-                    continue;
-                }
+                (Status::Passed, _) => Some(Ok(Data::Null)),
+                (Status::Failed(failure), _) => Some(Err(failure)),
+                (Status::Skipped, _) if rehearsal.skips(&name) || !rehearsal.has_function(&name) => None,
+                (Status::Skipped, _) => (!other()?.skips(&name)).then(|| Err(absence("skipped"))),
+                (Status::Unreported, _) if matches!(rehearsal.tests.get(&name), Some(Status::Skipped)) => None,
+                (Status::Unreported, Some(stop)) => Some(Err(stop.clone())),
+                (Status::Unreported, None) => other()?.has_function(&name).then(|| Err(absence("not found"))),
             };
-            execution.results.push(result);
-            execution.names.push(name);
+            execution.skipped += usize::from(result.is_none());
+            execution.names.extend(result.is_some().then_some(name));
+            execution.results.extend(result);
         }
         if execution.results.iter().all(Result::is_ok) && (stop.is_some() || execution.results.is_empty()) {
             execution.results.push(Err(stop.unwrap_or_else(|| Failure::mismatch("no test ran".into()))));

@@ -14,8 +14,8 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 # The sandbox then finds PyTorch already installed.
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 os.environ["NO_PROXY"] = "127.0.0.1"
-# Those have packages and a script of their own, `.ci/services`.
-collect_ignore = ["services"]
+# Those have scripts of their own, `.ci/services` and `.ci/verdicts`.
+collect_ignore = ["services", "slow"]
 pytest.register_assert_rewrite("lab", "trainers", "verdicts")
 
 

@@ -24,6 +24,14 @@ def names_in(node: ast.AST) -> "set[str]":
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
+def names_bound_by(statement: ast.stmt) -> "set[str]":
+    if isinstance(statement, (ast.Import, ast.ImportFrom)):
+        return {alias.asname or alias.name.split(".")[0] for alias in statement.names}
+    if isinstance(statement, DEFINITIONS):
+        return {statement.name}
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
 def is_check(node: ast.AST, checkers: "set[str]") -> bool:
     """Whether running this asserts something. Defining a function does not."""
     if isinstance(node, DEFINITIONS):

@@ -10,6 +10,7 @@ import linecache
 import os
 import sys
 import types
+import unittest
 from typing import Any, Callable
 
 import runner_answer
@@ -19,7 +20,7 @@ import runner_stand_in
 import runner_unittest
 from runner_answer import Send
 from runner_scope import Finder, Scope
-from runner_source import DEFINITIONS, Source, Unusable
+from runner_source import DEFINITIONS, Source, Unusable, names_bound_by
 from runner_stand_in import Use
 
 HAS_PYTEST = "runner_pytest" in sys.modules
@@ -238,6 +239,18 @@ class Rehearsal(Suite):
         Use.begin(is_bounded=False)
         return has_tests
 
+    def execute(self, statement: ast.stmt) -> None:
+        """A package that is built on the answer may not load with a stand-in, and the tests must still be found."""
+        try:
+            super().execute(statement)
+        except Exception as error:
+            is_import = isinstance(statement, (ast.Import, ast.ImportFrom))
+            if isinstance(error, unittest.SkipTest) or not (is_import or statement in self.source.rest):
+                raise
+            self.blame(error)
+            Use.note()
+            vars(self.module).update({name: runner_stand_in.StandIn() for name in names_bound_by(statement)})
+
     def collected(self, names: "list[str]") -> None:
         self.count += len(names)
         super().collected(names)
@@ -270,6 +283,8 @@ class Rehearsal(Suite):
         if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(self.scope.module + "."):
             advice = "Name the package in `sandbox.requirements`, or the answer's module in `env.module`"
             self.send("invalid", f"{problem}. {advice}")
+        elif isinstance(error, ImportError) and "relative import" in str(error):
+            self.send("invalid", f"{problem}. The tests are in no package, so write the import in full")
         elif type(error).__name__ == "FixtureLookupError":
             self.send("invalid", f"there is no fixture `{getattr(error, 'argname', '')}`")
         elif isinstance(error, PermissionError):
