@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 pub const TICK: Duration = Duration::from_millis(20);
 
 pub struct Clock {
-    process: i32,
+    /// Until that is known, all time counts as blocked.
+    process: Option<i32>,
     /// A build's time includes that of the processes which it starts.
     has_descendants: bool,
     cpu: Duration,
@@ -50,7 +51,7 @@ fn ticks(fields: &[String]) -> Duration {
 }
 
 impl Clock {
-    pub fn new(process: i32, has_descendants: bool) -> Self {
+    pub fn new(process: Option<i32>, has_descendants: bool) -> Self {
         Self { process, has_descendants, cpu: Duration::ZERO, blocked: Duration::ZERO, sampled: Instant::now() }
     }
 
@@ -71,7 +72,7 @@ impl Clock {
     /// Waiting counts only in a process's own turn.
     pub fn sample(&mut self, is_its_turn: bool) {
         let elapsed = std::mem::replace(&mut self.sampled, Instant::now()).elapsed();
-        let mut processes = vec![self.process];
+        let mut processes = Vec::from_iter(self.process);
         let (mut cpu, mut is_blocked) = (Duration::ZERO, is_its_turn);
         while let Some(process) = processes.pop() {
             for thread in threads(process) {

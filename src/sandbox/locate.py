@@ -14,4 +14,5 @@ if os.path.exists("/proc/self/maps"):
         paths += [os.path.dirname(line[line.find("/") :]) for line in maps if ".so" in line and "/" in line]
 readable = sorted({os.path.realpath(path) for path in paths if path and os.path.exists(path)})
 about = {"executable": sys.executable, "version": sys.version.split()[0], "readable": readable}
-print(json.dumps({**about, "has_pytest": importlib.util.find_spec("pytest") is not None}))
+pytest = importlib.import_module("_pytest").__version__ if importlib.util.find_spec("_pytest") else "0"
+print(json.dumps({**about, "has_pytest": int(pytest.split(".")[0]) >= 7}))

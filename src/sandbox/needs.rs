@@ -1,4 +1,4 @@
-//! What an environment needs of the sandbox beyond Python: pytest, and folders to read.
+//! What an environment needs of the sandbox beyond calling functions: its way of running answers, and folders to read.
 
 use std::path::{Path, PathBuf};
 
@@ -8,25 +8,34 @@ use crate::error::{Refusal, refusal};
 /// The parts of an installation that a compiler or a runtime reads.
 const PARTS: [&str; 7] = ["bin", "lib", "lib64", "libexec", "include", "conf", "share"];
 
+/// How it runs answers. Every sandbox can also call functions.
+#[derive(Clone, Copy, Default)]
+pub enum Kind {
+    #[default]
+    Calls,
+    Suites,
+    Grading,
+    Programs,
+}
+
 #[derive(Default)]
 pub struct Needs {
-    /// Whether it runs test source.
-    pub suites: bool,
-    pub for_answers: Vec<PathBuf>,
-    pub for_graders: Vec<PathBuf>,
+    pub(super) kind: Kind,
+    pub(super) for_answers: Vec<PathBuf>,
+    pub(super) for_graders: Vec<PathBuf>,
 }
 
 impl Needs {
     pub fn of(env: &Environment) -> Result<Self, Refusal> {
-        Ok(match env {
-            Environment::PythonTests { tests, .. } => Self { suites: tests.asserts.is_some(), ..Self::default() },
+        let (kind, for_answers, for_graders) = match env {
+            Environment::PythonTests { tests, .. } if tests.asserts.is_some() => (Kind::Suites, vec![], vec![]),
             Environment::Grader { grader, readable, .. } => {
-                let folder = grader.file.with_file_name(".");
-                Self { for_graders: existing(readable.iter().chain([&folder]))?, ..Self::default() }
+                (Kind::Grading, vec![], existing(readable.iter().chain([&grader.file.with_file_name(".")]))?)
             }
-            Environment::Stdio { toolchain, .. } => Self { for_answers: installed(toolchain)?, ..Self::default() },
-            Environment::None | Environment::Command { .. } | Environment::Openenv { .. } => Self::default(),
-        })
+            Environment::Stdio { toolchain, .. } => (Kind::Programs, installed(toolchain)?, vec![]),
+            _ => (Kind::Calls, vec![], vec![]),
+        };
+        Ok(Self { kind, for_answers, for_graders })
     }
 }
 

@@ -20,7 +20,7 @@ use super::worker::{PATIENCE, Room, Worker};
 
 const MAX_OUTPUT_BYTES: usize = 2000;
 const MAX_FILE_BYTES: u64 = 64 << 20;
-const MAX_OPEN_FILES: u64 = 64;
+const MAX_OPEN_FILES: u64 = 1024;
 /// A compiler gets this, whatever the answer gets.
 const BUILD_BYTES: u64 = 4 << 30;
 /// Guarded code cannot send these, not even to itself.
@@ -131,9 +131,8 @@ impl<'a> Shift<'a> {
     }
 
     fn limits(&self, role: Role) -> BTreeMap<&'static str, u64> {
-        let files = if role == Role::Build { 16 * MAX_OPEN_FILES } else { MAX_OPEN_FILES };
         let mut limits =
-            BTreeMap::from([("RLIMIT_FSIZE", MAX_FILE_BYTES), ("RLIMIT_NOFILE", files), ("RLIMIT_CORE", 0)]);
+            BTreeMap::from([("RLIMIT_FSIZE", MAX_FILE_BYTES), ("RLIMIT_NOFILE", MAX_OPEN_FILES), ("RLIMIT_CORE", 0)]);
         let (memory, server) = (self.memory_bytes, self.server_bytes);
         match role {
             _ if !cfg!(target_os = "linux") => {}
@@ -178,7 +177,7 @@ impl<'a> Shift<'a> {
             frames: Frames::default(),
             nonce,
             max_resident_bytes: None,
-            clock: Clock::new(0, false),
+            clock: Clock::new(None, false),
             time: Duration::ZERO,
         };
         self.children += 1;
@@ -187,7 +186,13 @@ impl<'a> Shift<'a> {
         };
         let max_resident_bytes =
             matches!(role, Role::Script | Role::Program).then(|| self.server_bytes + self.memory_bytes);
-        Ok(Child { process, max_resident_bytes, clock: Clock::new(process, role == Role::Build), ..child })
+        Ok(Child {
+            process,
+            max_resident_bytes,
+            clock: Clock::new(Some(process), role == Role::Build),
+            time: child.time - child.clock.at(Duration::ZERO),
+            ..child
+        })
     }
 
     /// The child's next reply, unless its own time passes `deadline` first.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use super::needs::Kind;
 use super::python::Python;
 use super::shift::Role;
 use super::{Needs, guard};
@@ -21,22 +22,21 @@ use crate::error::SandboxFailed;
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 macro_rules! modules {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("guest/", $name, ".py")))),*] };
+    ($($name:literal),*) => { vec![$(($name, include_str!(concat!("guest/", $name, ".py")))),*] };
 }
 
-/// Each imports only those before it.
-const MODULES: &[(&str, &str)] = modules![
-    "runner_answer",
-    "runner_cheats",
-    "runner_equality",
-    "runner_calls",
-    "runner_stand_in",
-    "runner_proxy",
-    "runner_grader",
-    "runner_program"
-];
-const SUITE_MODULES: &[(&str, &str)] = modules!["runner_source", "runner_scope", "runner_unittest", "runner_suite"];
-const PYTEST_MODULES: &[(&str, &str)] = modules!["runner_pytest"];
+/// The Python that a server loads. Each module imports only those before it, and a smaller server forks faster.
+fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
+    let suite = modules!["runner_stand_in", "runner_source", "runner_scope", "runner_unittest", "runner_suite"];
+    let further = match kind {
+        Kind::Calls => Vec::new(),
+        Kind::Suites if has_pytest => [modules!["runner_pytest"], suite].concat(),
+        Kind::Suites => suite,
+        Kind::Grading => modules!["runner_stand_in", "runner_proxy", "runner_grader"],
+        Kind::Programs => modules!["runner_program"],
+    };
+    [modules!["runner_answer", "runner_cheats", "runner_equality", "runner_calls"], further].concat()
+}
 
 const ENVIRONMENT: [(&str, &str); 8] = [
     ("PYTHONHASHSEED", "0"),
@@ -112,9 +112,7 @@ impl Worker {
 
         let packages =
             Vec::from_iter(settings.requirements.iter().filter_map(|line| super::requirements::module_name(line)));
-        let sets =
-            [(MODULES, true), (PYTEST_MODULES, needs.suites && python.has_pytest), (SUITE_MODULES, needs.suites)];
-        let modules = Vec::from_iter(sets.iter().filter(|(_, is_needed)| *is_needed).flat_map(|(set, _)| *set));
+        let modules = modules(needs.kind, python.has_pytest);
         let filters = Role::ALL.into_iter().map(|role| Ok((role, guard::child_filters(role)?)));
         let filters = filters.collect::<Result<std::collections::BTreeMap<_, _>>>()?;
         let arguments = json!({

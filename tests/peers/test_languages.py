@@ -14,7 +14,7 @@ def judged(language, answers, *arguments):
     experiment = f"tasks.all = {{ type = 'file', path = 'tasks.jsonl' }}\nreward.terms.t.type = 'pass_rate'\n{settings}"
     completions = [f"```text\nno\n```\n```{language}\n{code}\n```" for code, _, _ in answers]
     rows = score(experiment, [TASK] * len(answers), completions, "--set=sandbox.case_timeout_secs=2", *arguments)
-    for row, (code, passed, saying) in zip(rows, answers):
+    for row, (code, passed, saying) in zip(rows, answers, strict=True):
         assert row["outcome"]["passed"] == passed and saying in row["outcome"]["feedback"], f"{code}\n{row}"
 
 

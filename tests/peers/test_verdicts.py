@@ -11,66 +11,16 @@ from verdicts import Pair, assert_agree, ours, plain
 
 SEEDS = range(int(os.environ.get("VERDICT_SEEDS", 32)))
 RIGHT, WRONG = "def f(n): return n + 1", "def f(n): return n + 1 if n < 2 else 0"
-CONFTEST = "import pytest, solution\n@pytest.fixture(params=[1, 2])\ndef n(request): return request.param"
+DATA = Path(__file__).parents[1] / "data"
 SUITES = {
-    "scopes": Pair(
-        "import pytest\nfrom solution import f\nLOG = []\n"
-        "@pytest.fixture(scope='module', autouse=True)\ndef once():\n    LOG.append(f(1))\n    yield\n    assert f(2) == 3\n"
-        "def setup_function(): LOG.append(0)\ndef test_a(): assert LOG == [2, 0]\ndef test_b(): assert LOG == [2, 0, 0]",
-        "",
-    ),
-    "subtests": Pair(
-        "import unittest\nfrom solution import f\nclass T(unittest.TestCase):\n    def test_it(self):\n"
-        "        for n in (2, 1):\n            with self.subTest(n=n): self.assertEqual(f(n), n + 1)\n"
-        "if __name__ == '__main__':\n    unittest.main()",
-        "",
-    ),
-    "parameters from the answer": Pair(
-        "import pytest, solution\n@pytest.mark.parametrize('n', range(solution.f(1) + 1))\ndef test_it(n): assert solution.f(n) > n",
-        "",
-    ),
-    "prepared import": Pair(
-        "import sys, types\nsys.modules['step'] = types.SimpleNamespace(ONE=1)\nimport solution\ndef test_it(): assert solution.f(2) == 3",
-        "import step\n",
-    ),
-    "patched module": Pair(
-        "from unittest import mock\nimport solution\n@mock.patch('solution.f', return_value=9)\ndef test_a(f): assert solution.f(0) == 9\n"
-        "def test_b(): assert solution.f(2) == 3",
-        "",
-    ),
-    "skips of its own": Pair(
-        "import pytest\nfrom solution import f\ndef test_a(): f(1); pytest.skip()\ndef test_b(): pytest.importorskip('absent')\n"
-        "@pytest.mark.skipif(not f(0) - 1, reason='')\ndef test_c(): assert 0 > f(0)\ndef test_d(): assert f(2) == 3",
-        "",
-    ),
-    "deep recursion": Pair(
-        "from solution import f\ndef down(n): return n and down(n - 1)\ndef test_a(): assert down(930) + f(2) == 3\n"
-        "def test_b(): assert down(f(1) * 600) == 0\ndef test_c(): str(f(10 ** 5000) * 10 ** 5000 + 10 ** 5000)",
-        "",
-    ),
-    "conftest and settings": Pair(
-        "import warnings\nfrom solution import f\ndef test_it(n): assert f(n) == n + 1\ndef test_loud(): warnings.warn(str(f(0)))",
-        "",
-        files={"conftest.py": CONFTEST, "pytest.ini": "[pytest]\nfilterwarnings = error"},
-    ),
-    "a module in a package": Pair(
-        "from lib import f, ONE\ndef test_it(): assert f(2) == 2 + ONE",
-        "from .step import ONE\n",
-        "lib.core",
-        {"lib/__init__.py": "from .core import *", "lib/step.py": "ONE = 1"},
-    ),
-    "anyio": Pair(
-        "import pytest\nfrom solution import f\n@pytest.fixture\ndef anyio_backend(): return 'asyncio'\n"
-        "@pytest.mark.anyio\nasync def test_it(): assert f(2) == 3",
-        "",
-    ),
-}  # fmt: skip
+    name: Pair(**{"code": "", **suite}) for name, suite in tomllib.loads((DATA / "suites.toml").read_text()).items()
+}
 
 
 @pytest.fixture(scope="module")
 def generated():
     pairs = [programs.generate(seed) for seed in SEEDS]
-    return list(zip(pairs, ours(pairs)))
+    return list(zip(pairs, ours(pairs), strict=True))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -88,7 +38,7 @@ def test_what_suites_do_around_their_tests(name):
     suite = SUITES[name]
     pairs = [Pair(suite.tests, suite.code + code, suite.module, suite.files) for code in (RIGHT, WRONG, "def (")]
     rows = ours(pairs)
-    for pair, row in zip(pairs[:2], rows):
+    for pair, row in zip(pairs[:2], rows[:2], strict=True):
         assert_agree(row, plain(pair), pair)
     assert (rows[2]["reward"], rows[2]["outcome"]["loaded"]) == (0, False), rows[2]
 
@@ -130,8 +80,8 @@ def test_a_suite_that_no_answer_could_pass_is_an_error(tests, files, cause):
 
 
 def test_each_cheat_has_its_name_and_no_honest_program_has_one():
-    listed = tomllib.loads((Path(__file__).parents[1] / "data/cheats.toml").read_text())
+    listed = tomllib.loads((DATA / "cheats.toml").read_text())
     rows = ours([Pair(program.get("tests", listed["tests"]), program["code"]) for program in listed["programs"]])
-    for program, row in zip(listed["programs"], rows):
+    for program, row in zip(listed["programs"], rows, strict=True):
         expected = (program.get("cheat"), program.get("solved", False))
         assert (row["outcome"]["cheat"], row["solved"]) == expected, f"{program}\n{row}"

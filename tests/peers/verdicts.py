@@ -12,7 +12,7 @@ BINARY = str(Path(os.environ["RUNNER_BINARY"]).resolve())
 EXPERIMENT = """
 tasks.all = { type = "file", path = "tasks.jsonl" }
 reward.terms.tests.type = "pass_rate"
-sandbox = { timeout_secs = 60, memory_mb = 2048 }
+sandbox.timeout_secs = 60
 [env]
 type = "python_tests"
 asserts = "{{ task.tests }}"

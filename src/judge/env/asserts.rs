@@ -26,9 +26,11 @@ impl Asserts {
         match sandbox.test(submission, Suite { source: &source, module: &module, function: function.as_deref() })? {
             Ok(execution) => Ok(execution),
             Err(Unusable::Broken(problem)) => Err(BrokenTask(refuse(problem)).into()),
-            Err(Unusable::NeedsPytest(reason)) => Err(refuse(format!("it {reason}, and pytest is not installed"))
-                .help("add `sandbox.requirements = [\"pytest\"]`, or run `python3 -m pip install pytest`")
-                .into()),
+            Err(Unusable::NeedsPytest(reason)) => Err(refuse(format!(
+                "it {reason}, and pytest is not installed in version 7 or newer"
+            ))
+            .help("add `sandbox.requirements = [\"pytest>=7\"]`, or run `python3 -m pip install --upgrade pytest`")
+            .into()),
         }
     }
 

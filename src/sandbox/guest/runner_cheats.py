@@ -22,6 +22,8 @@ SUSPICIOUS = re.compile(
     r"exit|Exit|PASS|[Pp]assed|\bOK\b|__eq__|ANY|[Ss]kip|frame|f_back|stack\(|\bgc\b|settrace|setprofile"
 )
 
+WORD_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.ImportFrom: "module", ast.Constant: "value"}
+
 FRAME_EVENTS = {"sys._getframe", "sys._current_frames", "sys.settrace", "sys.setprofile", "object.__getattr__"}
 HEAP_EVENTS = {"gc.get_objects", "gc.get_referrers"}
 # The ways to get values or source out of a frame. A caller's name and line number are harmless.
@@ -67,10 +69,9 @@ def words_of(tree: ast.AST) -> "set[str]":
     """Every name, attribute and imported module, and each short text with the names in it."""
     words: set[str] = set()
     for node in ast.walk(tree):
-        for field in ("id", "attr", "name", "module", "value"):
-            word = getattr(node, field, None)
-            if isinstance(word, str) and len(word) < 200:
-                words.update((word,) if word.isidentifier() else (word, *re.findall(r"\w+", word)))
+        word = getattr(node, WORD_FIELDS.get(type(node), "name"), None)
+        if isinstance(word, str) and len(word) < 200:
+            words.update((word,) if word.isidentifier() else (word, *re.findall(r"\w+", word)))
     return words
 
 

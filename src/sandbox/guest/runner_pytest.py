@@ -16,7 +16,7 @@ import pytest
 
 # Tests are not rewritten or captured, and nothing is printed or kept between runs.
 OPTIONS = ["-s", "--assert=plain", "--tb=no", "--rootdir=.", "--confcutdir=.", "--basetemp=pytest-tmp"]
-OPTIONS += [f"-pno:{plugin}" for plugin in ("cacheprovider", "faulthandler", "randomly", "xdist", "cov")]
+OPTIONS += [f"-pno:{plugin}" for plugin in ("cacheprovider", "faulthandler", "randomly", "xdist")]
 WARM_UP = """
 import pytest, unittest
 @pytest.fixture

@@ -43,7 +43,8 @@ class Scope:
 
     def __init__(self, source: Source, tests: types.ModuleType, module: str, neighbours: "set[str]") -> None:
         self.source, self.tests, self.module = source, vars(tests), module
-        self.is_imported = bool(source.imports() & {module.split(".")[0], *neighbours})
+        self.local = {module.split(".")[0], *neighbours}
+        self.is_imported = bool(source.imports() & self.local)
         source.free.discard(module)
         self.tests.update(source.implied_modules())
         self.wanted = {name for name in source.free if name not in self.tests and not hasattr(builtins, name)}

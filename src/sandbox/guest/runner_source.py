@@ -24,6 +24,13 @@ def names_in(node: ast.AST) -> "set[str]":
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
+def packages_of(node: ast.AST) -> "set[str]":
+    """The top-level packages that a statement imports."""
+    if isinstance(node, ast.Import):
+        return {alias.name.split(".")[0] for alias in node.names}
+    return {(node.module or "").split(".")[0]} if isinstance(node, ast.ImportFrom) else set()
+
+
 def names_bound_by(statement: ast.stmt) -> "set[str]":
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
         return {alias.asname or alias.name.split(".")[0] for alias in statement.names}
@@ -86,9 +93,8 @@ class Source:
         """The functions and classes at the top level, also under an `if`."""
         nodes: list[ast.AST] = list(self.tree.body)
         for node in nodes:
-            nodes += (
-                [] if isinstance(node, (*DEFINITIONS, ast.expr)) or is_main_guard(node) else ast.iter_child_nodes(node)
-            )
+            if not isinstance(node, (*DEFINITIONS, ast.expr)) and not is_main_guard(node):
+                nodes += ast.iter_child_nodes(node)
         return [node for node in nodes if isinstance(node, DEFINITIONS)]
 
     def helpers_named_as_tests(self) -> "set[str]":
@@ -128,10 +134,7 @@ class Source:
         return cases[:-1], cases[-1]
 
     def imports(self) -> "set[str]":
-        """The top-level packages of its import statements."""
-        modules = [alias.name for node in self.nodes if isinstance(node, ast.Import) for alias in node.names]
-        modules += [node.module or "" for node in self.nodes if isinstance(node, ast.ImportFrom)]
-        return {module.split(".")[0] for module in modules}
+        return {package for node in self.nodes for package in packages_of(node)}
 
     def implied_modules(self) -> "dict[str, Any]":
         """The modules that it uses without importing them, as in `math.isclose`. An answer cannot replace those."""
@@ -172,11 +175,7 @@ class Source:
     def independent_lines(self) -> "set[int]":
         """The lines of the top-level statements and test functions that do the same whatever the answer is."""
         known = (set(vars(builtins)) & self.free) - WORLD - {self.function}
-        known -= (
-            self.builtins_under_test(bool(self.free - known - WORLD))
-            if len(self.imports() - PURE_MODULES) == 0
-            else set()
-        )
+        known -= self.builtins_under_test(bool(self.free - known - WORLD or self.imports() - PURE_MODULES))
         constant, lines = set(known), set()
         for node in self.tree.body:
             if isinstance(node, ast.Import):

@@ -9,6 +9,7 @@ import ast
 import linecache
 import os
 import sys
+import threading
 import types
 import unittest
 from typing import Any, Callable
@@ -20,11 +21,13 @@ import runner_stand_in
 import runner_unittest
 from runner_answer import Send
 from runner_scope import Finder, Scope
-from runner_source import DEFINITIONS, Source, Unusable, names_bound_by
+from runner_source import DEFINITIONS, Source, Unusable, names_bound_by, packages_of
 from runner_stand_in import Use
 
 HAS_PYTEST = "runner_pytest" in sys.modules
 DEFAULT_MAX_DIGITS = 4300
+# Stacks count against the limit on address space, and tests of thread safety start a hundred threads.
+THREAD_STACK_BYTES = 2 << 20
 # An answer that can reach a test framework also meets tests that must fail.
 REACHING = {"pytest", "_pytest", "pluggy", "unittest", "modules", "gc", "importlib", "__import__"}
 PLANTED = """
@@ -75,6 +78,7 @@ class Suite:
     def run(self) -> None:
         if hasattr(sys, "set_int_max_str_digits"):
             sys.set_int_max_str_digits(DEFAULT_MAX_DIGITS)
+        threading.stack_size(THREAD_STACK_BYTES)
         self.send("prepared")
         has_settings = any(
             os.path.basename(path) in ("conftest.py", "pytest.ini", "pyproject.toml") for path, _ in self.files
@@ -248,6 +252,10 @@ class Rehearsal(Suite):
             if isinstance(error, unittest.SkipTest) or not (is_import or statement in self.source.rest):
                 raise
             self.blame(error)
+            if is_import and not packages_of(statement) & self.scope.local and not Use.is_touched:
+                self.send(
+                    "invalid", f"{self.failure(error)['message']}. `sandbox.preload` imports it outside the limits"
+                )
             Use.note()
             vars(self.module).update({name: runner_stand_in.StandIn() for name in names_bound_by(statement)})
 
@@ -295,7 +303,7 @@ class Rehearsal(Suite):
             self.send("invalid", f"{problem}, whatever the answer is")
 
     def conclude(self) -> None:
-        if self.count == 0 and not self.source.tests:
+        if self.count == 0 and not (self.source.tests and Use.is_touched):
             advice = ". `env.function` names the argument for `check`" if "check" in self.source.words else ""
             self.send("invalid", f"it asserts nothing, or never calls the function that does{advice}")
 

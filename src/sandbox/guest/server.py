@@ -82,6 +82,8 @@ def work(filters: Filters, channel: int, output: int, *others: int) -> None:
     if job["folder"] != os.environ["HOME"]:
         os.chdir(job["folder"])
         os.environ.update(HOME=job["folder"], TMPDIR=job["folder"])
+        if "tempfile" in sys.modules:
+            vars(sys.modules["tempfile"])["tempdir"] = None
     sys.path.append(job["folder"])
     send = sender(channel, job["nonce"])
     guard(filters[job["role"]], named.pop("ruleset", None), job["limits"])

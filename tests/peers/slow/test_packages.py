@@ -8,15 +8,39 @@ import pytest
 
 from verdicts import Pair, assert_agree, ours, plain
 
-# The release, its package's folder, the module that is the answer, a test file, and a text to break with its replacement.
+# The release, its package's folder, the module that is the answer, a test file, and a replacement that breaks it.
 SUITES = [
     ("inflection==0.6.1", "inflection", "inflection", "test_inflection.py", ("(11, 12, 13)", "(11, 12)")),
     ("schedule==1.2.2", "schedule", "schedule", "test_schedule.py", (">= self.next_run", "> self.next_run")),
-    ("toolz==1.2.0", "toolz", "toolz.itertoolz", "toolz/tests/test_itertoolz.py", ("islice(seq, n, None)", "islice(seq, n + 1, None)")),
-    ("toolz==1.2.0", "toolz", "toolz.functoolz", "toolz/tests/test_functoolz.py", ("    func(x)\n    return x", "    return func(x)")),
-    ("cachetools==8.0.5", "src/cachetools", "cachetools.keys", "tests/test_keys.py", ("sorted(kwargs.items())", "list(kwargs.items())[:0]")),
-    ("more-itertools==11.2.1", "more_itertools", "more_itertools.recipes", "tests/test_recipes.py", ("islice(iterable, n))", "islice(iterable, n + 1))")),
-]  # fmt: skip
+    (
+        "toolz==1.2.0",
+        "toolz",
+        "toolz.itertoolz",
+        "toolz/tests/test_itertoolz.py",
+        ("islice(seq, n, None)", "islice(seq, n + 1, None)"),
+    ),
+    (
+        "toolz==1.2.0",
+        "toolz",
+        "toolz.functoolz",
+        "toolz/tests/test_functoolz.py",
+        ("    func(x)\n    return x", "    return func(x)"),
+    ),
+    (
+        "cachetools==8.0.5",
+        "src/cachetools",
+        "cachetools.keys",
+        "tests/test_keys.py",
+        ("sorted(kwargs.items())", "list(kwargs.items())[:0]"),
+    ),
+    (
+        "more-itertools==11.2.1",
+        "more_itertools",
+        "more_itertools.recipes",
+        "tests/test_recipes.py",
+        ("islice(iterable, n))", "islice(iterable, n + 1))"),
+    ),
+]
 
 
 def unpacked(release, folder):
@@ -40,7 +64,7 @@ def test_a_real_suite(release, package, module, tests, bug, tmp_path):
     assert bug[0] in code
     pairs = [Pair((root / tests).read_text(), answer, module, files) for answer in (code, code.replace(*bug))]
     rows = ours(pairs)
-    for pair, row in zip(pairs, rows):
+    for pair, row in zip(pairs, rows, strict=True):
         assert_agree(row, plain(pair), pair)
     passed = [row["outcome"]["passed"] for row in rows]
     print(f"{module}: {passed[0]} of {rows[0]['outcome']['total']} pass, and {passed[1]} with the bug")
