@@ -31,7 +31,10 @@ fn solved(tally: &Tally) -> String {
 /// The figures that only some suites have.
 fn others(result: &SuiteResult) -> Vec<String> {
     let at_once = (result.solved_within.len() > 1).then(|| format!("{} at once", result.solved_within[0]));
-    let metrics = result.metrics.iter().map(|(name, value)| format!("{name} {}", number(*value)));
+    let is_news = |(name, value): &(&String, &Option<f64>)| {
+        !name.starts_with("cheats/") && (*name != "cheat_rate" || **value > Some(0.0))
+    };
+    let metrics = result.metrics.iter().filter(is_news).map(|(name, value)| format!("{name} {}", number(*value)));
     at_once
         .into_iter()
         .chain(metrics)
