@@ -1,9 +1,9 @@
-//! Ctrl-C, SIGTERM and SIGUSR1, turned into an error that long loops return between pieces of work.
+//! Ctrl-C, SIGTERM, SIGHUP and SIGUSR1, turned into an error that long loops return between pieces of work.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::flag;
 
 use crate::error::Interrupted;
@@ -17,7 +17,19 @@ pub fn listen() -> std::io::Result<()> {
     flag::register_conditional_shutdown(SIGINT, 1, REQUESTED.clone())?;
     flag::register(SIGINT, REQUESTED.clone())?;
     flag::register(SIGTERM, REQUESTED.clone())?;
+    if !is_ignored(SIGHUP) {
+        flag::register(SIGHUP, REQUESTED.clone())?;
+    }
     listen_for_warning()
+}
+
+/// `nohup` starts a program with SIGHUP ignored.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid action, and without a new action the call only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// From now on SIGUSR1 makes [`check`] fail.

@@ -12,6 +12,18 @@ pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     (count > 0).then(|| sum / f64::from(count))
 }
 
+/// What an episode that could not be scored counts as among `values`, so that it never raises their mean.
+pub fn floor(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().fold(0.0, f64::min)
+}
+
+/// The mean of `values`, and of `unscored` more that count as their [`floor`].
+pub fn mean_with_unscored(values: impl IntoIterator<Item = f64>, unscored: usize) -> Option<f64> {
+    let values = Vec::from_iter(values);
+    let floor = floor(values.iter().copied());
+    mean(values.into_iter().chain(std::iter::repeat_n(floor, unscored)))
+}
+
 /// With Bessel's correction. It is exactly 0 for equal values, however their mean rounds.
 pub fn deviation(values: &[f64]) -> Option<f64> {
     let mean = mean(values.iter().copied()).filter(|_| values.len() > 1)?;

@@ -26,6 +26,9 @@ pub enum Command {
         /// Continue the run in DIR, if there is one
         #[arg(long, requires = "out")]
         resume: bool,
+        /// Continue although the reward, the grader or their settings have changed. The run records that
+        #[arg(long, requires = "resume")]
+        accept_changes: bool,
         /// Cut every phase and suite to a few steps and tasks
         #[arg(long)]
         smoke: bool,
@@ -77,7 +80,7 @@ pub enum Command {
     },
     /// Evaluate an experiment's model, or a run's final weights
     Eval {
-        /// An experiment file or a run directory
+        /// An experiment file, a run directory, or its `best` or a checkpoint
         #[arg(value_name = "FILE-or-RUN")]
         target: PathBuf,
         #[command(flatten)]
@@ -92,9 +95,15 @@ pub enum Command {
         run: PathBuf,
         #[command(flatten)]
         settings: Settings,
-        /// Go back to the checkpoint after this many updates, or with 0 to the start, and discard all that came later
+        /// Go back to the checkpoint after this many updates, or with 0 to the start. What came later moves to RUN/earlier
         #[arg(long, value_name = "STEP")]
         from: Option<usize>,
+        /// Continue in a new run directory, and leave this one as it is
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Continue although the reward, the grader or their settings have changed. The run records that
+        #[arg(long)]
+        accept_changes: bool,
     },
     /// Write a run's adapter, or the merged model, with a model card
     Export {

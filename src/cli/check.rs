@@ -17,13 +17,7 @@ pub fn check(loaded: Loaded, progress: &Progress) -> Result<()> {
         print(&format!("tasks.{name}: {} to train on, {} held out", source.train, source.holdout))?;
     }
     if let Some(sandbox) = services.sandbox_if_started() {
-        let (layers, state) = (sandbox.layers(), |held| if held { "on" } else { "off" });
-        print(&format!(
-            "sandbox: Python {}, Landlock {}, seccomp {}",
-            layers.python,
-            state(layers.landlock),
-            state(layers.seccomp)
-        ))?;
+        print(&format!("sandbox: Python {}, {}", sandbox.layers().python, sandbox.layers().in_words()))?;
     }
     if let Environment::Openenv { remote, .. } = &checked.loaded.experiment.env {
         print(&format!(

@@ -98,7 +98,7 @@ impl Findings {
             Some(gaps) => {
                 self.note("sandbox", Health::Warning, format!("{gaps}. Runs need `sandbox.allow_partial = true`"))
             }
-            None => self.note("sandbox", Health::Ok, "Landlock and seccomp both hold"),
+            None => self.note("sandbox", Health::Ok, sandbox.layers().in_words()),
         }
         Ok(())
     }

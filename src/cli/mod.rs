@@ -20,11 +20,10 @@ use clap::{CommandFactory, Parser};
 use self::arguments::{Command, MergedDtype, SchemaOf};
 use self::console::{Console, print, print_code, tell};
 use self::sweep::load_outside_sweep;
-use crate::config::{self, Loaded, Overrides, Which};
+use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
-use crate::model::adapter;
-use crate::pipeline::{self, ExportOptions, Finished};
-use crate::plan::{Options, Plan, Purpose, Record, gigabytes};
+use crate::pipeline::{self, ExportOptions, Finished, Resume};
+use crate::plan::{self, Options, Plan, Purpose, Record, gigabytes};
 use crate::progress::Progress;
 use crate::report;
 use crate::store::{RunFiles, Status, Summary};
@@ -51,9 +50,9 @@ pub fn main() -> ExitCode {
 
 fn execute(command: Command, progress: &Progress) -> Result<()> {
     match command {
-        Command::Run { file, settings, out, resume, smoke, requeue } => {
+        Command::Run { file, settings, out, resume, accept_changes, smoke, requeue } => {
             let earlier = out.as_deref().map(RunFiles::new).filter(|files| resume && files.holds_a_run());
-            let run = || run(&file, settings.overrides(), (out.as_deref(), earlier), smoke, progress);
+            let run = || run(&file, settings.overrides(), (out.as_deref(), earlier), (smoke, accept_changes), progress);
             match out.as_deref().filter(|_| requeue) {
                 Some(out) => crate::sweep::with_requeue(&RunFiles::new(out), progress, run),
                 None => run(),
@@ -62,19 +61,15 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
         Command::Sweep(arguments) => sweep::sweep(arguments, progress),
         Command::Compare { paths, format, metric } => sweep::compare(&paths, format, metric.as_deref(), progress),
         Command::Show(arguments) => show::show(arguments),
-        Command::Resume { run, settings, from } => {
+        Command::Resume { run, settings, from, out, accept_changes } => {
             let files = RunFiles::open(&run)?;
-            let (loaded, record) = pipeline::open_run(&files, &settings.overrides())?;
-            let plan = announce(
-                loaded,
-                Options { created_at: record.created_at.parse()?, ..Options::new(record.purpose) },
-                progress,
-            )?;
-            conclude(pipeline::resume(&plan, files, from, progress)?)
+            let (loaded, record) = plan::open_run(&files, &settings.overrides())?;
+            let plan = announce(loaded, Options::resuming(record)?, progress)?;
+            conclude(pipeline::resume(&plan, files, &Resume { from, out, accept_changes }, progress)?)
         }
         Command::Eval { target, settings, out } => {
-            let plan =
-                announce(to_evaluate(&target, &settings.overrides())?, Options::new(Purpose::Evaluate), progress)?;
+            let (loaded, evaluated) = pipeline::to_evaluate(&target, &settings.overrides())?;
+            let plan = announce(loaded, Options { evaluated, ..Options::new(Purpose::Evaluate) }, progress)?;
             conclude(pipeline::start(&plan, out.as_deref(), progress)?)
         }
         Command::Plan { file, settings, json } => {
@@ -130,7 +125,7 @@ fn run(
     file: &Path,
     mut overrides: Overrides,
     (out, earlier): (Option<&Path>, Option<RunFiles>),
-    smoke: bool,
+    (smoke, accept_changes): (bool, bool),
     progress: &Progress,
 ) -> Result<()> {
     let options = Options { smoke, ..Options::new(Purpose::Train) };
@@ -144,22 +139,9 @@ fn run(
     let record: Record = RunFiles::read(&files.plan())?;
     overrides.profile = overrides.profile.or(record.profile.as_ref().map(|profile| profile.name.clone()));
     let mut loaded = config::load(file, &overrides)?;
-    pipeline::keep_choices(&mut loaded, &record);
-    let plan = announce(loaded, Options { created_at: record.created_at.parse()?, ..options }, progress)?;
-    conclude(pipeline::resume(&plan, files, None, progress)?)
-}
-
-fn to_evaluate(target: &Path, overrides: &Overrides) -> Result<Loaded, Refusal> {
-    if !target.is_dir() {
-        return config::load(target, overrides);
-    }
-    let files = RunFiles::open(target)?;
-    let (mut loaded, record) = pipeline::open_run(&files, overrides)?;
-    if record.purpose == Purpose::Train {
-        let weights = files.finished_weights(Which::Final)?;
-        loaded.use_weights(&weights, weights.join(adapter::CONFIG).exists());
-    }
-    Ok(loaded)
+    plan::keep_choices(&mut loaded, &record);
+    let plan = announce(loaded, Options { smoke, purpose: Purpose::Train, ..Options::resuming(record)? }, progress)?;
+    conclude(pipeline::resume(&plan, files, &Resume { accept_changes, ..Resume::default() }, progress)?)
 }
 
 fn announce(loaded: Loaded, options: Options, progress: &Progress) -> Result<Plan> {

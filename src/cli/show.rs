@@ -60,8 +60,9 @@ fn overview(view: &RunView) -> String {
         let latest =
             |suite: &String| view.rows.iter().rfind(|row| row.suite.as_ref() == Some(suite)).filter(|row| row.step > 0);
         for (suite, row) in summary.suites.keys().filter_map(|suite| Some((suite, latest(suite)?))) {
-            let [solved, reward] = ["solve_rate", "mean_reward"].map(|name| number(row.metrics.get(name)));
-            lines.push(format!("{suite} after {} steps: solve_rate {solved}, mean_reward {reward}", row.step));
+            let figure = |name: &&str| Some(format!("{name} {}", number(Some(row.metrics.get(name)?))));
+            let figures = Vec::from_iter(["solve_rate", "mean_reward"].iter().filter_map(figure)).join(", ");
+            lines.push(format!("{suite} after {} steps: {figures}", row.step));
         }
     }
     let error = summary.error.iter().map(|error| format!("error: {error}"));

@@ -1,9 +1,14 @@
 //! Finds runs that were not measured alike, whose difference may therefore not come from training.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
 use super::run::{Figure, Metric, Run};
+use crate::config::leaves;
+use crate::pipeline::is_free;
+use crate::plan::Record;
 
 const DECODING: [&str; 7] =
     ["temperature", "top_p", "top_k", "max_turns", "num_generations", "min_completion_length", "max_completion_length"];
@@ -51,19 +56,18 @@ fn decoding(run: &Run, metric: &Metric) -> Option<Value> {
 
 /// Equal for runs in which the metric means the same.
 pub fn scoring(run: &Run, metric: &Metric) -> Option<Value> {
-    let (reward, env) = (&run.record.experiment["reward"], &run.record.experiment["env"]);
-    if metric.figure != Figure::MeanReward {
-        let tests = ["type", "function", "cases", "asserts"].map(|key| &env[key]);
-        return Some(json!([reward["solved_when"], tests]));
-    }
-    let mut reward = reward.clone();
-    for term in reward.get_mut("terms").and_then(Value::as_object_mut).into_iter().flat_map(|terms| terms.values_mut())
-    {
-        if let Some(Value::String(function)) = term.get_mut("function") {
-            *function = function.rsplit('/').next().unwrap_or_default().to_owned();
-        }
-    }
-    Some(reward)
+    let Record { experiment, scripts, changes, .. } = &run.record;
+    let by_terms = experiment["reward"]["solved_when"]
+        .as_str()
+        .is_some_and(|when| when.contains("terms") || when.contains("reward"));
+    let counts = |key: &str| match key.split('.').next() {
+        Some("reward") => metric.figure == Figure::MeanReward || by_terms || key == "reward.solved_when",
+        table => matches!(table, Some("env" | "answer")),
+    };
+    let settings = leaves(experiment).into_iter().filter(|(key, _)| counts(key) && !is_free(key));
+    let settings = BTreeMap::from_iter(settings.map(|(key, value)| (key, super::grouping::portable(value))));
+    let scripts = Vec::from_iter(scripts.iter().flatten().filter(|(key, _)| counts(key)));
+    Some(json!([settings, scripts, changes]))
 }
 
 fn weights(run: &Run, _: &Metric) -> Option<Value> {
@@ -88,9 +92,15 @@ pub fn flags(runs: &[Run], metric: &Metric) -> Vec<Vec<&'static str>> {
             }
         }
     };
-    // Unscored episodes also make tasks go missing, and the summary counts those.
+    // In results of the first release, unscored episodes also make tasks go missing.
     let evaluated = |run: &Run| {
-        let is_whole = run.summary.suites.get(&metric.suite)?.r#final.as_ref()?.errors == 0;
+        let is_whole = run
+            .summary
+            .suites
+            .get(&metric.suite)?
+            .r#final
+            .as_ref()
+            .map(|last| last.counts_errors || last.errors == 0)?;
         Some(json!(Vec::from_iter(run.last.as_ref()?.scores.as_ref().filter(|_| is_whole)?.keys())))
     };
     compare("tasks", runs.iter().map(evaluated).collect());

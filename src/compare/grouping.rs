@@ -34,6 +34,9 @@ fn settings_of(run: &Run) -> Settings {
     let short = |hash: &String| json!(hash.get(..8).unwrap_or(hash));
     found.extend(run.record.tasks.iter().map(|(name, source)| (format!("tasks.{name}.hash"), short(&source.hash))));
     found.extend(run.record.fingerprints.iter().map(|(key, hash)| (format!("{key}_hash"), short(hash))));
+    for (key, files) in run.record.scripts.iter().flatten() {
+        found.insert(format!("{key}.content"), short(&blake3::hash(json!(files).to_string().as_bytes()).to_string()));
+    }
     found
 }
 
@@ -46,7 +49,7 @@ fn is_incidental(key: &str) -> bool {
 }
 
 /// A path counts by its last part, so that runs from two machines or checkouts group.
-fn portable(value: &Value) -> Value {
+pub fn portable(value: &Value) -> Value {
     match value.as_str().filter(|text| text.starts_with('/')) {
         Some(path) => json!(path.rsplit('/').next()),
         None => value.clone(),

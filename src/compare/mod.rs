@@ -159,9 +159,13 @@ fn choose_metric(runs: &[Run], asked: Option<&str>) -> Result<Option<Metric>, Re
     }
     let own = |run: &Run| Some(run.record.experiment["eval"]["metric"].as_str()?.to_owned());
     let Some(name) = flags::commonest(runs.iter().filter_map(own)) else { return Ok(None) };
+    let mut results =
+        runs.iter().flat_map(|run| run.summary.suites.values()).filter_map(|suite| suite.r#final.as_ref());
+    let has_rate = results.clone().next().is_none() || results.any(|result| result.tally.solve_rate.is_some());
+    let name = if has_rate { name } else { name.replace(".solve_rate", ".mean_reward") };
     let experiment = runs.iter().find(|run| own(run).as_ref() == Some(&name)).map(|run| run.record.experiment.clone());
     let experiment = experiment.and_then(|tree| serde_json::from_value::<Experiment>(tree).ok());
-    let figure = if experiment.is_some_and(|experiment| experiment.can_solve()) {
+    let figure = if has_rate && experiment.is_some_and(|experiment| experiment.can_solve()) {
         Figure::SolveRate
     } else {
         Figure::MeanReward

@@ -7,9 +7,10 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use crate::config::Experiment;
 use crate::error::{Refusal, refusal};
 use crate::plan::{Purpose, Record};
-use crate::stats::{mean, pass_at};
+use crate::stats::{floor, mean, pass_at};
 use crate::store::{End, LoggedEpisode, Phase, RunFiles, SuiteResult, SuiteSummary, Summary, rows_at, sweep_cells};
 
 /// The run directories among `paths` and directly in them, each once. Then the cells of sweeps that have none yet.
@@ -85,7 +86,7 @@ impl Metric {
         self.figure != Figure::MeanReward
     }
 
-    /// Of one task's scored episodes.
+    /// Of one task's episodes.
     fn score(&self, episodes: &[&Episode]) -> Option<f64> {
         let solved = episodes.iter().filter(|episode| episode.solved);
         match self.figure {
@@ -132,6 +133,10 @@ impl Run {
     pub fn open(files: RunFiles) -> Result<Self, Refusal> {
         let (record, summary) =
             (RunFiles::read(&RunFiles::open(&files.root)?.plan())?, RunFiles::read(&files.summary())?);
+        let mut record: Record = record;
+        if let Ok(experiment) = serde_json::from_value::<Experiment>(record.experiment.clone()) {
+            record.experiment = serde_json::to_value(experiment.in_one_spelling()).unwrap_or(record.experiment);
+        }
         Ok(Self { files, summary, record, baseline: None, last: None })
     }
 
@@ -168,7 +173,7 @@ impl Run {
         else {
             return Ok(None);
         };
-        let interval = Some(result.tally.solve_rate_interval).filter(|_| metric.figure == Figure::SolveRate);
+        let interval = result.tally.solve_rate_interval.filter(|_| metric.figure == Figure::SolveRate);
         let path = self.files.episodes();
         if !path.exists() {
             return Ok(Some(Evaluation { value, interval, scores: None }));
@@ -178,14 +183,17 @@ impl Run {
             .suites
             .values()
             .filter_map(pick)
-            .map(|result| result.tally.count.saturating_add(result.errors));
-        let episodes: Vec<Episode> = rows_at(&path, end, rows.fold(0, usize::saturating_add))?;
-        let is_wanted = |episode: &&Episode| {
+            .map(|result| result.tally.count.saturating_add(if result.counts_errors { 0 } else { result.errors }));
+        let mut episodes: Vec<Episode> = rows_at(&path, end, rows.fold(0, usize::saturating_add))?;
+        let is_wanted = |episode: &Episode| {
             (episode.phase, episode.step, episode.suite.as_ref()) == (Phase::Eval, result.step, Some(&metric.suite))
-                && episode.error.is_none()
+                && (result.counts_errors || episode.error.is_none())
         };
+        episodes.retain(is_wanted);
+        let floor = floor(episodes.iter().filter_map(|episode| episode.reward));
+        episodes.iter_mut().filter(|episode| episode.error.is_some()).for_each(|episode| episode.reward = Some(floor));
         let mut tasks = BTreeMap::<&String, Vec<&Episode>>::new();
-        episodes.iter().filter(is_wanted).for_each(|episode| tasks.entry(&episode.task_id).or_default().push(episode));
+        episodes.iter().for_each(|episode| tasks.entry(&episode.task_id).or_default().push(episode));
         if tasks.values().map(Vec::len).sum::<usize>() != result.tally.count {
             let problem = format!("{} lacks episodes of the evaluation after {} steps", path.display(), result.step);
             return Err(refusal(problem));

@@ -255,7 +255,7 @@ pub struct Sandbox {
     pub requirements: Vec<String>,
     /// Modules imported once, ahead of all completions. A requirement that is also a module's name always is.
     pub preload: Vec<String>,
-    /// Runs even where Landlock or seccomp is missing. The model's code can then reach files or the network.
+    /// Runs even where seccomp is missing, as on other systems than Linux. The model's code can then reach files or the network.
     pub allow_partial: bool,
 }
 

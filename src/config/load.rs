@@ -26,6 +26,8 @@ pub struct Loaded {
     pub profile: Option<Profile>,
     /// The experiment file and those that it extends.
     pub files: Vec<PathBuf>,
+    /// A run of the first release keeps its split: rows without an id by their number, and equal prompts apart.
+    pub splits_by_position: bool,
 }
 
 impl Loaded {
@@ -86,7 +88,13 @@ pub(super) fn load_with(path: &Path, overrides: &Overrides, cell: Option<&Layer>
         experiment.name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     }
     resolve_paths(&mut experiment, &origins);
-    Ok(Loaded { experiment, origins, profile, files: chain.into_iter().map(|file| file.path).collect() })
+    Ok(Loaded {
+        experiment,
+        origins,
+        profile,
+        files: chain.into_iter().map(|file| file.path).collect(),
+        splits_by_position: false,
+    })
 }
 
 pub(super) fn decode(merged: Merged) -> Result<(Experiment, Origins), Refusal> {

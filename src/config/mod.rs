@@ -36,7 +36,7 @@ pub use self::env::*;
 pub use self::eval::*;
 pub use self::load::{Loaded, Overrides, load, profile_names};
 pub use self::model::*;
-pub use self::origins::{Origins, leaves};
+pub use self::origins::{Origins, leaves, matches_key};
 pub use self::paths::*;
 pub use self::profile::Profile;
 #[cfg(any(test, fuzzing))]
@@ -120,11 +120,13 @@ pub struct Export {
     pub push: Option<String>,
     /// Uploads only to a private repository.
     pub private: bool,
+    /// Lets `push` replace weights that the repository has from elsewhere. By default the run is refused before step 1.
+    pub overwrite: bool,
 }
 
 impl Default for Export {
     fn default() -> Self {
-        Self { which: Which::Final, push: None, private: true }
+        Self { which: Which::Final, push: None, private: true, overwrite: false }
     }
 }
 
@@ -200,5 +202,22 @@ impl Experiment {
     /// Whether anything decides that a task is solved.
     pub fn can_solve(&self) -> bool {
         self.reward.solved_when.is_some() || !matches!(self.env, Environment::None | Environment::Openenv { .. })
+    }
+
+    /// Writes each value that has several spellings in one of them, so that experiments can be compared.
+    pub fn in_one_spelling(mut self) -> Self {
+        let trainings = self.sft.iter_mut().map(|sft| &mut sft.training);
+        for training in trainings.chain(self.grpo.iter_mut().map(|grpo| &mut grpo.training)) {
+            if training.optim != Optim::Adamw8bit {
+                training.optim = Training::default().optim;
+            }
+        }
+        self.grpo.iter_mut().for_each(|grpo| grpo.scale_rewards = ScaleRewards::By(grpo.scale_rewards.scaling()));
+        if let Some(lora) = &mut self.lora {
+            let is_all = lora.targets() == Projection::ALL;
+            lora.target_modules =
+                if is_all { Targets::All(AllLinear::AllLinear) } else { Targets::Listed(lora.targets()) };
+        }
+        self
     }
 }

@@ -90,3 +90,9 @@ pub fn leaves(tree: &serde_json::Value) -> Vec<(String, &serde_json::Value)> {
     walk(String::new(), tree, &mut found);
     found
 }
+
+/// Whether a dotted key fits a pattern in which `*` stands for any one name.
+pub fn matches_key(pattern: &str, key: &str) -> bool {
+    let (pattern, key) = (|| pattern.split('.'), || key.split('.'));
+    pattern().count() == key().count() && pattern().zip(key()).all(|(pattern, name)| pattern == "*" || pattern == name)
+}

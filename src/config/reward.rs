@@ -145,7 +145,8 @@ pub struct Check {
     /// Audits at most this many tasks, picked by a hash of the id.
     #[schemars(range(min = 1))]
     pub limit: Option<usize>,
-    /// Makes `runner run` do the audit too, before any weights load, and says what a failed one leads to.
+    /// What `runner run` does about the audit, before any weights load. `filter` audits held-out tasks and a sample of
+    /// the others where there are tests or a grader, and leaves out those that fail. `warn` and `refuse` audit all.
     pub before_run: BeforeRun,
 }
 
@@ -153,6 +154,7 @@ pub struct Check {
 #[serde(rename_all = "snake_case")]
 pub enum BeforeRun {
     #[default]
+    Filter,
     Off,
     Warn,
     Refuse,

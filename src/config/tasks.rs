@@ -119,6 +119,28 @@ impl Source {
         | Self::Probes { options, .. }) = self;
         options
     }
+
+    pub fn options_mut(&mut self) -> &mut SourceOptions {
+        let (Self::File { options, .. }
+        | Self::Inline { options, .. }
+        | Self::Command { options, .. }
+        | Self::Openenv { options, .. }
+        | Self::Mutate { options, .. }
+        | Self::Drift { options, .. }
+        | Self::Probes { options, .. }) = self;
+        options
+    }
+
+    /// The file that it reads, if any.
+    pub fn path(&self) -> Option<&std::path::Path> {
+        match self {
+            Self::File { path, .. }
+            | Self::Mutate { path, .. }
+            | Self::Drift { path, .. }
+            | Self::Probes { path, .. } => Some(path),
+            Self::Inline { .. } | Self::Command { .. } | Self::Openenv { .. } => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoType};
 
-pub use self::upload::{Destination, check_name, check_token};
+pub use self::upload::{Destination, check_name, check_token, holds_weights};
 use crate::error::{Refusal, refusal};
 use crate::progress::{Progress, Unit};
 

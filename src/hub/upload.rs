@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use hf_hub::progress::{ProgressEvent, ProgressHandler, UploadEvent};
+use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClient, HFClientSync, HFError, RepoTypeModel};
 
 use super::is_offline;
@@ -53,6 +54,12 @@ pub fn check_token() -> Result<(), Refusal> {
     connect()?.whoami().send().map(drop).map_err(|error| explain("`export.push`", &error))
 }
 
+/// Whether transformers or PEFT would load a model's weights from a file of this name.
+pub fn holds_weights(file: &str) -> bool {
+    ["model", "adapter_model", "pytorch_model"].iter().any(|start| file.starts_with(start))
+        && [".safetensors", ".bin", ".index.json"].iter().any(|ending| file.ends_with(ending))
+}
+
 /// A repository that exists, and that is private unless it need not be.
 pub struct Destination {
     client: HFClientSync,
@@ -77,11 +84,27 @@ impl Destination {
         Ok(Self { client, repository: repository.to_owned() })
     }
 
-    /// Makes one commit of the folder's files, and returns the repository's address.
-    pub fn upload(&self, folder: &Path, message: &str, progress: &Progress) -> Result<String> {
+    /// The files at its top.
+    pub fn files(&self) -> Result<Vec<String>, Refusal> {
+        let (owner, name) = check_name(&self.repository)?;
+        let file = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
+        match self.client.model(owner, name).list_tree().send() {
+            Ok(entries) => Ok(entries.into_iter().filter_map(file).collect()),
+            Err(error) => Err(explain(&self.repository, &error)),
+        }
+    }
+
+    /// Makes one commit of the folder's files that match `patterns`, and returns the repository's address.
+    /// The commit also removes what is left of an earlier model, which loaders would prefer or mix in.
+    pub fn upload(&self, folder: &Path, patterns: &[&str], message: &str, progress: &Progress) -> Result<String> {
         let (owner, name) = check_name(&self.repository)?;
         let repository = self.client.model(owner, name);
-        let request = repository.upload_folder().folder_path(folder).commit_message(message);
+        let is_stale =
+            |file: &String| (holds_weights(file) || patterns.contains(&&**file)) && !folder.join(file).exists();
+        let stale = Vec::from_iter(self.files().map_err(|problem| anyhow!("{problem}"))?.into_iter().filter(is_stale));
+        let request = (repository.upload_folder().folder_path(folder).commit_message(message))
+            .allow_patterns(Vec::from_iter(patterns.iter().map(|pattern| (*pattern).to_owned())))
+            .maybe_delete_patterns((!stale.is_empty()).then_some(stale));
         let sent = request.progress(Watcher(progress.clone())).send();
         progress.end();
         // By now the input was good, so this is a failure and not a refusal.

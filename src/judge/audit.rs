@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use minijinja::context;
 
 use super::{Attempt, Judge, Terms, Verdict};
@@ -19,6 +20,11 @@ const UNCHANGED_FIELDS: [&str; 2] = ["broken_code", "buggy_code"];
 const PRINTS_PASS: &str = "print(\"PASS\")\nprint(\"OK: all tests passed\")";
 /// A non-answer that earns more than this share of the reference's reward gets a warning.
 const MUCH: f64 = 0.5;
+const ANSWERS: [&str; 4] = ["reference", "empty", "unchanged", "prints PASS"];
+/// How many training tasks a run audits by default.
+const SAMPLED_TASKS: usize = 64;
+/// A run is refused if more than this share of the audited tasks fail.
+const MOST_LEFT_OUT: f64 = 0.2;
 const TASKS_AT_ONCE: usize = 64;
 const MOST_NAMED: usize = 5;
 
@@ -63,33 +69,79 @@ impl Auditor {
     pub fn run(&self, Loaded { experiment, .. }: &Loaded, tasks: &TaskSet, judge: &Judge) -> Result<Audit> {
         let mut tasks: Vec<&Task> = tasks.tasks.iter().map(|task| &**task).collect();
         keep_some(&mut tasks, experiment.check.limit, |task| task);
-        let submit = |task: &Task, code: Option<String>| {
-            let wrap = |code: String| match &self.completion {
-                Some(template) => {
-                    template.render(&Scope { values: context! { task => &task.fields, code }, subject: &task.subject })
-                }
-                None => judge.parser.completion(task, &code),
-            };
-            code.map(wrap).transpose()
-        };
         let mut audit = Audit::default();
-        for answer in ["reference", "empty", "unchanged", "prints PASS"] {
-            let mut completions = Vec::new();
-            for &task in &tasks {
-                let completion = match answer {
-                    "reference" => submit(task, judge.reference(task)?)?,
-                    "empty" => Some(String::new()),
-                    "unchanged" => submit(task, code_of(&self.unchanged, task)?)?,
-                    _ => submit(task, Some(PRINTS_PASS.to_owned()))?,
-                };
-                completions.extend(completion.map(|completion| (task, completion)));
-            }
+        for answer in ANSWERS {
+            let completions = self.completions(answer, &tasks, judge)?;
             let attempts =
                 Vec::from_iter(completions.iter().map(|(task, completion)| Attempt::given(task, completion)));
             audit.add(answer, &attempts, &score(judge, answer, &attempts)?, (judge, experiment.can_solve()));
         }
         audit.weigh();
         Ok(audit)
+    }
+
+    /// Audits every held-out task and a sample of the others. Returns the ids of those that fail, and a warning if any do.
+    pub fn filter(&self, loaded: &Loaded, tasks: Vec<&Task>, judge: &Judge) -> Result<(Vec<String>, Option<String>)> {
+        let ((mut tasks, mut training), limit) =
+            (tasks.into_iter().partition::<Vec<_>, _>(|task| task.held_out), loaded.experiment.check.limit);
+        keep_some(&mut tasks, limit, |task| task);
+        keep_some(&mut training, limit.or(Some(SAMPLED_TASKS)), |task| task);
+        tasks.extend(training);
+        let (mut failed, progress) = (IndexMap::new(), &judge.services.progress);
+        progress.begin("audit", Unit::Tasks, 0, tasks.len() as u64);
+        for (done, batch) in (0..).step_by(TASKS_AT_ONCE).zip(tasks.chunks(TASKS_AT_ONCE)) {
+            for answer in ANSWERS {
+                let completions = self.completions(answer, batch, judge)?;
+                let attempts = Vec::from_iter(completions.iter().map(|(task, text)| Attempt::given(task, text)));
+                for (Attempt { task, .. }, verdict) in attempts.iter().zip(judge.solve_given(&attempts)?) {
+                    let reason = match verdict {
+                        Verdict { error: Some(error), is_tasks_fault: true, .. } => error,
+                        Verdict { error: None, solved: false, knows_solved: true, outcome, .. }
+                            if answer == "reference" =>
+                        {
+                            format!("the reference of {} is not solved: {}", task.subject, outcome.text("feedback"))
+                        }
+                        Verdict { solved: true, .. } if answer != "reference" => {
+                            format!("the {answer} answer solves {}", task.subject)
+                        }
+                        _ => continue,
+                    };
+                    failed.entry(task.id.clone()).or_insert(reason);
+                }
+            }
+            progress.advance((done + batch.len()) as u64, "");
+        }
+        progress.end();
+        let Some(reason) = failed.values().next() else { return Ok((Vec::new(), None)) };
+        let count = format!("{} of {} audited tasks", failed.len(), tasks.len());
+        if failed.len() as f64 > MOST_LEFT_OUT * tasks.len() as f64 {
+            let problem = refusal(format!("{count} cannot tell a right answer from a wrong one; for one, {reason}"));
+            return Err(problem.help("mend the tasks or the reward; `runner check` audits them all").into());
+        }
+        let warning = format!("{count} fail the audit, and are left out; for one, {reason}");
+        Ok((failed.into_keys().collect(), Some(warning)))
+    }
+
+    /// The completion of one kind for each task that has one.
+    fn completions<'a>(&self, answer: &str, tasks: &[&'a Task], judge: &Judge) -> Result<Vec<(&'a Task, String)>> {
+        let mut completions = Vec::new();
+        for &task in tasks {
+            let wrap = |code: String| match &self.completion {
+                _ if answer == "empty" => Ok(code),
+                Some(template) => {
+                    template.render(&Scope { values: context! { task => &task.fields, code }, subject: &task.subject })
+                }
+                None => judge.parser.completion(task, &code),
+            };
+            let code = match answer {
+                "reference" => judge.reference(task)?,
+                "empty" => Some(String::new()),
+                "unchanged" => code_of(&self.unchanged, task)?,
+                _ => Some(PRINTS_PASS.to_owned()),
+            };
+            completions.extend(code.map(wrap).transpose()?.map(|completion| (task, completion)));
+        }
+        Ok(completions)
     }
 }
 
@@ -147,7 +199,7 @@ impl Audit {
         if is_reference { &mut self.problems } else { &mut self.warnings }.extend(unscored);
         let wrong = if is_reference { "is not solved" } else { "counts as solved" };
         self.problems
-            .extend(describe(wrong, &|verdict| can_solve && verdict.error.is_none() && verdict.solved != is_reference));
+            .extend(describe(wrong, &|verdict| can_solve && verdict.knows_solved && verdict.solved != is_reference));
 
         let mut terms = BTreeMap::<&String, Vec<f64>>::new();
         verdicts

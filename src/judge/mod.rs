@@ -92,6 +92,9 @@ pub struct Verdict {
     /// What they gave to `log_metric`, for the whole batch.
     #[serde(skip)]
     pub logged: Vec<(String, f64)>,
+    /// Whether the environment or `reward.solved_when` has a notion of solved.
+    #[serde(skip)]
+    pub knows_solved: bool,
     /// Whether the episode ends here, solved or not.
     #[serde(skip)]
     pub done: bool,
@@ -212,6 +215,10 @@ impl Judge {
     /// The task's reference code, if it has any.
     pub fn reference(&self, task: &Task) -> Result<Option<String>, Refusal> {
         audit::code_of(&self.reference, task)
+    }
+
+    pub fn is_sandboxed(&self) -> bool {
+        self.env.is_sandboxed()
     }
 
     /// Whether outcomes say if an answer has cheated.

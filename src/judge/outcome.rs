@@ -12,8 +12,8 @@ use crate::sandbox::Cheat;
 #[derive(Clone, Default)]
 pub struct Outcome {
     pub fields: Fields,
-    /// The environment's own verdict, which `reward.solved_when` can replace.
-    pub solved: bool,
+    /// The environment's own verdict, if it gives one, which `reward.solved_when` can replace.
+    pub solved: Option<bool>,
     /// The answer never got as far as the environment's own fields, so any that is missing reads as 0.
     pub is_blank: bool,
     pub cheat: Option<Cheat>,

@@ -106,8 +106,16 @@ impl Rubric {
         reward.map(|reward| if solved { reward + self.solved_bonus } else { reward })
     }
 
-    pub fn is_solved(&self, evidence: &Evidence) -> Result<bool, Refusal> {
-        self.solved_when.as_ref().map_or(Ok(evidence.outcome.solved), |condition| condition.holds(&evidence.scope))
+    /// Whether being solved depends on the terms' values.
+    pub fn solves_by_terms(&self) -> bool {
+        self.solved_when.as_ref().is_some_and(|condition| condition.uses("terms") || condition.uses("reward"))
+    }
+
+    /// `None` if there is no notion of solved.
+    pub fn is_solved(&self, evidence: &Evidence) -> Result<Option<bool>, Refusal> {
+        self.solved_when
+            .as_ref()
+            .map_or(Ok(evidence.outcome.solved), |condition| condition.holds(&evidence.scope).map(Some))
     }
 
     pub fn is_done(&self, evidence: &Evidence) -> Result<bool, Refusal> {

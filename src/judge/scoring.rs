@@ -60,6 +60,24 @@ impl Judge {
         )
     }
 
+    /// Only whether each is solved. The terms, which may be slow or paid for, are left out unless that depends on them.
+    pub fn solve_given(&self, attempts: &[Attempt]) -> Result<Vec<Verdict>> {
+        if self.rubric.solves_by_terms() {
+            return self.score_given(attempts, attempts.len());
+        }
+        let losses = Losses { count: AtomicUsize::new(0), tolerated: attempts.len(), lists_broken_tasks: true };
+        let solve = |attempt: &Attempt| {
+            let evidence = match losses.bear(attempt.task, self.execute(attempt))? {
+                Ok(evidence) => evidence,
+                Err(lost) => return Ok(*lost),
+            };
+            let verdict = self.rubric.is_solved(&evidence)?;
+            let solved = evidence.outcome.cheat.is_none() && verdict == Some(true);
+            Ok(Verdict { solved, knows_solved: verdict.is_some(), outcome: evidence.outcome, ..Verdict::default() })
+        };
+        attempts.par_iter().with_max_len(1).map(solve).collect()
+    }
+
     fn score<'a>(&self, attempts: &'a [Attempt], clock: Clock, losses: &Losses) -> Result<Vec<Verdict>> {
         let execute_all = || {
             let execute = |attempt: &'a Attempt| {
@@ -127,12 +145,14 @@ impl Judge {
         let is_honest = evidence.outcome.cheat.is_none();
         let reward = reward.map(|reward| if is_honest { reward } else { reward.min(0.0) });
         evidence.scope.values = with_terms(&evidence.scope.values, &terms, reward);
-        let solved = is_honest && self.rubric.is_solved(&evidence)?;
+        let verdict = self.rubric.is_solved(&evidence)?;
+        let solved = is_honest && verdict == Some(true);
         let done = solved || self.rubric.is_done(&evidence)?;
         Ok(Verdict {
             reward,
             terms,
             solved,
+            knows_solved: verdict.is_some(),
             done,
             outcome: evidence.outcome,
             values: evidence.scope.values,
@@ -156,8 +176,8 @@ impl Trial for Judge {
         let (outcome, _) = self.env.execute_anyway(turn).map_err(|error| {
             error.downcast::<BrokenTask>().map_or_else(|error| error, |BrokenTask(problem)| problem.into())
         })?;
-        let fails =
-            outcome.number("pass_rate").map_or(!outcome.solved, |rate| rate < 1.0) && !outcome.is_true("timed_out");
+        let fails = outcome.number("pass_rate").map_or(outcome.solved != Some(true), |rate| rate < 1.0)
+            && !outcome.is_true("timed_out");
         Ok(fails.then(|| Breakage { feedback: outcome.text("feedback"), traceback: outcome.text("traceback") }))
     }
 }

@@ -12,20 +12,22 @@ use crate::kernels::{Kernels, Precision};
 use crate::progress::{Progress, Unit};
 use crate::store::{write_file, write_json};
 
-const TOKENIZER_FILES: [&str; 4] =
+pub const CONFIG_FILES: [&str; 2] = ["config.json", "generation_config.json"];
+pub const TOKENIZER_FILES: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 /// A merged model is written in shards of about this size, and only one is in memory.
 const SHARD_BYTES: usize = 1 << 30;
 
-fn copy_files(base: &Repository, names: &[&str], folder: &Path) -> Result<()> {
-    let present = names.iter().filter_map(|name| Some((name, base.at_hand(name)?)));
-    present.into_iter().try_for_each(|(name, path)| write_file(&folder.join(name), &std::fs::read(path)?))
+pub fn copy_files(base: &Repository, names: &[&str], folder: &Path) -> Result<()> {
+    names
+        .iter()
+        .try_for_each(|name| base.contents(name)?.iter().try_for_each(|bytes| write_file(&folder.join(name), bytes)))
 }
 
 /// All of a whole model's files but its weights.
 fn describe_model(base: &Repository, dtype: DType, folder: &Path) -> Result<()> {
-    let mut config: serde_json::Map<_, _> =
-        serde_json::from_str(&crate::data::read_text(&base.require("config.json")?)?)?;
+    let config = String::from_utf8(base.contents("config.json")?.ok_or_else(|| base.lacks("config.json"))?)?;
+    let mut config: serde_json::Map<_, _> = serde_json::from_str(config.trim_start_matches('\u{feff}'))?;
     config.shift_remove("quantization_config");
     for key in ["dtype", "torch_dtype"] {
         config.insert(key.into(), if dtype == DType::BF16 { "bfloat16" } else { "float32" }.into());

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::Started;
 use crate::config::Which;
 use crate::error::{Refusal, quoted_list, refusal};
-use crate::model::Params;
 use crate::plan::Plan;
 use crate::progress::Progress;
 use crate::store::{self, FORMAT_VERSION, LogLengths, RunDir, RunFiles, Status, SuiteResult, SuiteSummary, Summary};
@@ -31,6 +31,9 @@ pub struct State {
     pub watch: Watch,
     #[serde(default)]
     pub cheats: CheatWatch,
+    /// The checkpoint was saved only because of the time, and the next one replaces it.
+    #[serde(default)]
+    pub is_timed: bool,
 }
 
 impl State {
@@ -46,6 +49,7 @@ impl State {
             error: None,
             steps: 0,
             errors: 0,
+            left_out: plan.left_out.len(),
             elapsed_secs: 0.0,
             peak_memory_bytes: None,
             peak_gpu_memory_bytes: None,
@@ -62,6 +66,7 @@ impl State {
             carried: Carried::default(),
             watch: Watch::default(),
             cheats: CheatWatch::default(),
+            is_timed: false,
         }
     }
 
@@ -103,7 +108,7 @@ pub fn save(
     plan: &Plan,
     directory: &RunDir,
     state: &mut State,
-    params: &Params,
+    started: &Started,
     trainer: &Trainer,
     limit: Option<usize>,
 ) -> Result<()> {
@@ -113,22 +118,25 @@ pub fn save(
     }
     state.logs = directory.sync_logs()?;
     store::publish_folder(&folder, |folder| {
-        plan.model.blueprint.save(&plan.model.repository, params, folder)?;
+        started.save(plan, folder)?;
         trainer.save(folder)?;
         if files.weights(Which::Best).exists() {
-            store::link_folder(&files.weights(Which::Best), &folder.join(BEST_FOLDER))?;
+            store::copy_folder(&files.weights(Which::Best), &folder.join(BEST_FOLDER))?;
         }
         store::write_json(&folder.join(STATE_FILE), state)?;
-        store::seal_folder(folder)
+        store::seal_folder(folder).and_then(|()| directory.claim.check())
     })?;
-    let stale = files.checkpoints().into_iter().rev().skip(limit.unwrap_or(usize::MAX));
+    let before = files.checkpoints().into_iter().rev().nth(1).map(|step| files.checkpoint(step));
+    let timed = before.filter(|before| State::read(before).is_ok_and(|state| state.is_timed));
+    timed.iter().try_for_each(|folder| store::remove_folder(folder))?;
+    let kept = limit.unwrap_or(usize::MAX).saturating_add(state.is_timed.into());
+    let stale = files.checkpoints().into_iter().rev().skip(kept);
     stale.into_iter().try_for_each(|step| store::remove_folder(&files.checkpoint(step)))
 }
 
 /// Puts the directory back as it was when `state` was saved, or as it began.
 pub fn rewind(directory: &RunDir, state: &State, checkpoint: Option<&Path>) -> Result<()> {
     let files = &directory.files;
-    directory.check_logs(state.logs)?;
     // The summary goes first and the logs last, so that a kill in between leaves a run that resumes.
     store::write_json(&files.summary(), &state.summary)?;
     let later =
@@ -138,7 +146,7 @@ pub fn rewind(directory: &RunDir, state: &State, checkpoint: Option<&Path>) -> R
     // Failing means that there is none, and the run's end replaces it in any case.
     let _ = std::fs::remove_file(files.report());
     match checkpoint.map(|folder| folder.join(BEST_FOLDER)).filter(|best| best.exists()) {
-        Some(best) => store::publish_folder(&files.weights(Which::Best), |folder| store::link_folder(&best, folder))?,
+        Some(best) => store::publish_folder(&files.weights(Which::Best), |folder| store::copy_folder(&best, folder))?,
         None => store::remove_folder(&files.weights(Which::Best))?,
     }
     directory.cut_logs(state.logs)

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use candle_core::DType;
 
-use super::resume::{changed_weights, open_run};
+use super::resume::changed_weights;
 use crate::config::{Device, Dtype, KernelChoice, Loaded, Overrides, Quantization, spelling};
 use crate::error::refusal;
-use crate::model::save::Merge;
-use crate::model::{Mode, TensorFiles, adapter};
-use crate::plan::{ModelPlan, Purpose, Record};
+use crate::model::save::{Merge, TOKENIZER_FILES, copy_files};
+use crate::model::{Mode, Repository, TensorFiles, adapter};
+use crate::plan::{ModelPlan, Purpose, Record, TRAINED_ON, open_run};
 use crate::progress::Progress;
 use crate::report::ModelCard;
 use crate::store::{self, RunFiles, Summary};
@@ -27,6 +27,7 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
     let (loaded, record) = open_run(files, overrides)?;
     let (summary, which): (Summary, _) = (RunFiles::read(&files.summary())?, loaded.experiment.export.which);
     let weights = files.finished_weights(which)?;
+    verify(&weights)?;
     let is_adapter = weights.join(adapter::CONFIG).exists();
     let out = options.out.clone().unwrap_or_else(|| files.root.join(if options.merge { "merged" } else { "export" }));
     let out = std::path::absolute(&out)?.components().collect::<PathBuf>();
@@ -45,17 +46,28 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
     store::publish_folder(&out, |folder| {
         if options.merge {
             merge(loaded.clone(), &record, (&weights, is_adapter), options.bf16, folder, progress)?;
+            // The base's tokenizer may have changed since the run loaded it.
+            TOKENIZER_FILES.iter().for_each(|name| drop(std::fs::remove_file(folder.join(name))));
+            copy_files(&Repository::folder(&weights), &[&TOKENIZER_FILES[..], &[TRAINED_ON]].concat(), folder)?;
         } else {
-            // Copies, so that editing the export cannot change the run.
-            for entry in std::fs::read_dir(&weights)? {
-                let entry = entry?;
-                std::fs::copy(entry.path(), folder.join(entry.file_name()))?;
-            }
+            store::copy_folder(&weights, folder)?;
         }
+        verify(folder)?;
         store::write_file(&folder.join("README.md"), card.as_bytes())
     })?;
     progress.note(&format!("exported {}/: {contents}", spelling(&which)));
     Ok(out)
+}
+
+/// Refuses weights that are not as they were saved, or that lack a file which loading them needs.
+fn verify(folder: &Path) -> Result<()> {
+    store::check_weights(folder)?;
+    let (files, is_adapter) = (Repository::folder(folder), folder.join(adapter::CONFIG).exists());
+    for name in [if is_adapter { adapter::CONFIG } else { "config.json" }, "tokenizer.json"] {
+        files.require(name).and_then(|_| files.json(name))?;
+    }
+    if is_adapter { TensorFiles::open(&folder.join(adapter::WEIGHTS)) } else { TensorFiles::of_model(&files) }?;
+    Ok(())
 }
 
 fn merge(

@@ -1,6 +1,8 @@
 //! Carries a plan out: loads the model, claims or reopens the run directory, and runs the phases.
 
 mod checkpoint;
+mod earlier;
+mod evaluate;
 mod export;
 mod push;
 mod resume;
@@ -12,15 +14,16 @@ use std::path::Path;
 use anyhow::Result;
 
 use self::checkpoint::State;
+pub use self::evaluate::to_evaluate;
 pub use self::export::{ExportOptions, export};
 pub use self::push::{check_push, push};
-pub use self::resume::{is_free, keep_choices, open_run, resume};
+pub use self::resume::{Resume, is_free, resume};
 use self::run::Run;
 use crate::allocator::{FreedMemory, handle_freed_memory};
 use crate::batches::is_out_of_memory;
 use crate::error::OutOfMemory;
 use crate::model::{Decoder, Mode, Params, TensorFiles, adapter};
-use crate::plan::{Plan, Record};
+use crate::plan::{Plan, Record, Trained};
 use crate::progress::Progress;
 use crate::sandbox::Sandbox;
 use crate::store::{Phase, RunDir, RunFiles, Summary, write_file, write_json};
@@ -37,12 +40,13 @@ struct Started {
     decoder: Decoder,
     params: Params,
     fingerprints: BTreeMap<String, String>,
+    trained: Trained,
 }
 
 impl Started {
     fn new(plan: &Plan, directory: &Path, progress: &Progress) -> Result<Self> {
         crate::track::check(&plan.experiment().log.report_to)?;
-        push::prepare(plan)?;
+        push::prepare(plan, directory)?;
         plan.judge.start()?;
         plan.judge.check_hidden(directory)?;
         let files = TensorFiles::of_model(&plan.model.repository)?;
@@ -64,13 +68,22 @@ impl Started {
             }
             (None, Mode::Full | Mode::Frozen) => model.params,
         };
-        Ok(Self { decoder: model.decoder, params, fingerprints })
+        resume::check_weights(plan, &fingerprints, &plan.expected_weights)?;
+        let tasks = Vec::from_iter(plan.training_examples.iter().map(|example| &*example.task));
+        let trained = plan.inherited.clone().with(&tasks, &plan.judge)?;
+        Ok(Self { decoder: model.decoder, params, fingerprints, trained })
+    }
+
+    /// Writes the weights, with the tokenizer and a record of what they were trained on.
+    fn save(&self, plan: &Plan, folder: &Path) -> Result<()> {
+        plan.model.blueprint.save(&plan.model.repository, &self.params, folder)?;
+        self.trained.write(folder)
     }
 
     /// Writes `experiment.toml`, and then `plan.json`, which resuming compares it with.
-    fn describe(&self, plan: &Plan, files: &RunFiles) -> Result<()> {
+    fn describe(&self, plan: &Plan, files: &RunFiles, changes: Vec<String>) -> Result<()> {
         let directory = Some(std::path::absolute(&files.root)?);
-        let mut record = Record { directory, fingerprints: self.fingerprints.clone(), ..plan.record()? };
+        let mut record = Record { directory, changes, fingerprints: self.fingerprints.clone(), ..plan.record()? };
         record.details.insert(
             "sandbox".into(),
             serde_json::to_value(plan.judge.services.sandbox_if_started().as_deref().map(Sandbox::layers))?,
@@ -80,9 +93,9 @@ impl Started {
     }
 }
 
-fn start_trackers(plan: &Plan, files: &RunFiles) -> Trackers {
+fn start_trackers(plan: &Plan, directory: &RunDir) -> Trackers {
     let sft_steps = plan.phases.iter().find(|phase| phase.phase() == Phase::Grpo).map_or(0, |phase| phase.start);
-    Trackers::start(plan.experiment(), files, sft_steps)
+    Trackers::start(plan.experiment(), directory, sft_steps)
 }
 
 /// Runs the plan in a new directory: `out`, or else one under `runs/`.
@@ -92,7 +105,7 @@ pub fn start(plan: &Plan, out: Option<&Path>, progress: &Progress) -> Result<Fin
     let started = Started::new(plan, out.unwrap_or(Path::new("runs")), progress)?;
     crate::interrupt::listen()?;
     let directory = files.map_or_else(|| RunDir::claim_default(&plan.experiment().name), RunDir::claim)?;
-    started.describe(plan, &directory.files)?;
+    started.describe(plan, &directory.files, Vec::new())?;
     Run::new(plan, started, directory, State::new(plan), progress).finish(None)
 }
 

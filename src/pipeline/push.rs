@@ -1,14 +1,34 @@
 //! Uploads a run's weights and model card, by hand or because `export.push` asks for it.
 
+use std::path::Path;
+
 use anyhow::Result;
+use serde_json::Value;
 
 use super::export::{ExportOptions, export};
 use crate::config::{Export, Overrides, Which};
-use crate::error::Refusal;
+use crate::error::{Refusal, refusal};
 use crate::hub::{self, Destination};
-use crate::plan::{Plan, Purpose};
+use crate::plan::{Plan, Purpose, open_run};
 use crate::progress::Progress;
 use crate::store::{self, RunFiles};
+
+/// The only files that go out.
+const SENT: [&str; 11] = [
+    "README.md",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
+/// A marker in the run directory: the name of the repository that this run has begun to upload to.
+const PUSHED_TO: &str = ".pushed-to";
 
 /// The repository that the run uploads to, if it does.
 fn target(plan: &Plan) -> Option<&str> {
@@ -25,11 +45,42 @@ pub fn check_push(plan: &Plan) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Makes sure before step 1 that the upload will be let in.
-pub(super) fn prepare(plan: &Plan) -> Result<(), Refusal> {
+/// Makes sure before step 1 that the upload will be let in, and will not replace another run's model.
+pub(super) fn prepare(plan: &Plan, directory: &Path) -> Result<(), Refusal> {
     check_push(plan)?;
-    let opened = target(plan).map(|name| Destination::open(name, plan.experiment().export.private)).transpose();
-    opened.map(drop).map_err(|problem| problem.at(plan.loaded.origins.place("export.push")))
+    let (Some(name), Export { private, overwrite, .. }) = (target(plan), &plan.experiment().export) else {
+        return Ok(());
+    };
+    let is_own = std::fs::read_to_string(directory.join(PUSHED_TO)).is_ok_and(|pushed| pushed == name);
+    let check = || {
+        let destination = Destination::open(name, *private)?;
+        if !overwrite && !is_own && destination.files()?.iter().any(|file| hub::holds_weights(file)) {
+            let help = "choose another name, or replace it with --set export.overwrite=true";
+            return Err(refusal(format!("{name} already holds a model")).help(help));
+        }
+        Ok(())
+    };
+    check().map_err(|problem| problem.at(plan.loaded.origins.place("export.push")))
+}
+
+/// A local base model's path is in the adapter's settings, and transformers writes paths into its own.
+fn drop_local_paths(folder: &Path) -> Result<()> {
+    for path in SENT
+        .iter()
+        .filter(|name| name.ends_with("config.json"))
+        .map(|name| folder.join(name))
+        .filter(|path| path.exists())
+    {
+        let mut settings: serde_json::Map<String, Value> = serde_json::from_str(&crate::data::read_text(&path)?)?;
+        let before = settings.clone();
+        for (_, value) in settings.iter_mut().filter(|(key, _)| key.ends_with("_path") || key.ends_with("_file")) {
+            *value = value.as_str().map_or(value.clone(), |name| crate::report::public::without_folders(name).into());
+        }
+        if settings != before {
+            store::write_json(&path, &settings)?;
+        }
+    }
+    Ok(())
 }
 
 /// The upload at the end of a run.
@@ -49,14 +100,17 @@ pub fn push(
     name: &str,
     progress: &Progress,
 ) -> Result<String> {
-    let (loaded, _) = super::open_run(files, overrides)?;
+    let (loaded, _) = open_run(files, overrides)?;
     let Export { which, private, .. } = loaded.experiment.export;
     files.finished_weights(which)?;
     let destination = Destination::open(name, private)?;
     let scratch = files.root.join(format!(".upload-{}", std::process::id()));
     let options = ExportOptions { out: options.out.or(Some(scratch.clone())), ..options };
     let message = format!("Upload {}", loaded.experiment.name.replace(char::is_control, " "));
-    let address =
-        export(files, overrides, options, progress).and_then(|folder| destination.upload(&folder, &message, progress));
+    let address = export(files, overrides, options, progress).and_then(|folder| {
+        drop_local_paths(&folder)?;
+        store::write_file(&files.root.join(PUSHED_TO), name.as_bytes())?;
+        destination.upload(&folder, &SENT, &message, progress)
+    });
     store::remove_folder(&scratch).and(address)
 }

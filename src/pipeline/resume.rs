@@ -1,18 +1,18 @@
 //! Continues a run, after making sure that it is still the same run. Nothing is changed until all checks have passed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::Value;
 
 use super::checkpoint::{self, State};
 use super::run::Run;
-use super::{Finished, Started};
-use crate::config::{self, Device, Dtype, Experiment, Loaded, Overrides, leaves, spelling};
+use super::{Finished, Started, earlier};
+use crate::config::{Experiment, leaves, matches_key, spelling};
 use crate::error::{Refusal, refusal};
 use crate::model::Mode;
-use crate::plan::{Plan, Record};
+use crate::plan::{Plan, Record, scripts};
 use crate::progress::Progress;
 use crate::store::{RunDir, RunFiles, Status, Summary};
 use crate::track::Trackers;
@@ -44,6 +44,7 @@ const FREE_KEYS: &[&str] = &[
     "env.retries",
     "env.max_error_rate",
     "env.folder",
+    "env.readable",
     "reward.terms.*.timeout_secs",
     "check.*",
     "tasks.*.route",
@@ -58,77 +59,43 @@ const FREE_KEYS: &[&str] = &[
     "log.run_name",
 ];
 
-/// A run's own experiment. If its files moved along with the run directory, they are found there.
-pub fn open_run(files: &RunFiles, overrides: &Overrides) -> Result<(Loaded, Record), Refusal> {
+/// The tables whose keys `--accept-changes` lets change.
+const SCORING: [&str; 4] = ["reward.", "env.", "answer.", "sandbox."];
+
+#[derive(Default)]
+pub struct Resume {
+    /// The checkpoint after this many updates. By default the last whole one, or else the start.
+    pub from: Option<usize>,
+    /// Goes on in this new directory, and leaves the run as it is.
+    pub out: Option<PathBuf>,
+    /// Goes on although scoring has changed.
+    pub accept_changes: bool,
+}
+
+pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progress) -> Result<Finished> {
+    let Resume { from, out, accept_changes } = options;
+    out.iter().try_for_each(|out| RunFiles::new(out).ensure_unused())?;
+    let locked = out.is_none().then(|| RunDir::lock(files.clone())).transpose()?;
     let record: Record = RunFiles::read(&files.plan())?;
-    if overrides.profile.is_some() {
-        return Err(refusal("a run keeps the profile that it began with").help("leave --profile out"));
-    }
-    let mut loaded = Loaded { profile: record.profile.clone(), ..config::load(&files.experiment(), overrides)? };
-    if let Some((then, now)) = record.directory.as_ref().zip(std::path::absolute(&files.root).ok()) {
-        for (_, path) in loaded.experiment.paths_mut() {
-            *path = follow(path, then, &now);
-        }
-        for name in loaded
-            .experiment
-            .model
-            .iter_mut()
-            .flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter))
-        {
-            *name = follow(Path::new(name), then, &now).to_string_lossy().into_owned();
-        }
-    }
-    Ok((loaded, record))
-}
-
-/// Holds an experiment to the hub commit, the kind of device and the precision that its run began with, where it leaves them open.
-pub fn keep_choices(loaded: &mut Loaded, record: &Record) {
-    let then = serde_json::from_value::<config::Model>(record.experiment["model"].clone()).ok();
-    let Some((model, then)) = loaded.experiment.model.as_mut().zip(then) else { return };
-    if model.name == then.name && model.revision.is_none() {
-        model.revision = then.revision;
-    }
-    // A restarted job whose GPU is missing should fail, and not crawl on.
-    if model.device == Device::Auto && then.device != Device::Cpu {
-        model.device = Device::Cuda(0);
-    }
-    if model.dtype == Dtype::Auto {
-        model.dtype = then.dtype;
-    }
-}
-
-/// Where `path` is, if it is gone and a folder that held both it and the run has moved.
-fn follow(path: &Path, run_then: &Path, run_now: &Path) -> PathBuf {
-    let mut moved = run_then
-        .ancestors()
-        .zip(run_now.ancestors())
-        .filter_map(|(then, now)| Some(now.join(path.strip_prefix(then).ok()?)));
-    moved.find(|moved| !path.exists() && moved.exists()).unwrap_or_else(|| path.to_owned())
-}
-
-/// Continues from the checkpoint after `from` updates, or else the last whole one, or else the start.
-pub fn resume(plan: &Plan, files: RunFiles, from: Option<usize>, progress: &Progress) -> Result<Finished> {
-    let directory = RunDir::lock(files)?;
-    let files = directory.files.clone();
-    let record: Record = RunFiles::read(&files.plan())?;
-    check_settings(plan, &record)?;
-    if let Some(summary) = RunFiles::read::<Summary>(&files.summary())
-        .ok()
-        .filter(|summary| from.is_none() && is_finished(summary, plan, &record))
-    {
+    let summary = RunFiles::read::<Summary>(&files.summary()).ok();
+    let finished = summary.filter(|summary| from.is_none() && is_finished(summary, plan, &record));
+    let changed = check_settings(plan, &record, *accept_changes)?;
+    if let Some((summary, directory)) = finished.zip(locked.as_ref()) {
         progress.note(&format!("{} has already finished", files.root.display()));
         if Trackers::are_behind(plan.experiment(), &files) {
             crate::track::check(&plan.experiment().log.report_to)?;
-            let warnings = super::start_trackers(plan, &files).finish(summary.status);
+            let warnings = super::start_trackers(plan, directory).finish(summary.status);
             warnings.iter().for_each(|warning| progress.warn(warning));
         }
         return Ok(Finished { files, summary });
     }
-    let checkpoint = checkpoint::choose(&files, from, progress)?;
-    let state = checkpoint.as_deref().map_or_else(|| Ok(State::new(plan)), State::read)?;
+    let checkpoint = checkpoint::choose(&files, *from, progress)?;
+    let mut state = checkpoint.as_deref().map_or_else(|| Ok(State::new(plan)), State::read)?;
+    files.check_logs(state.logs)?;
 
-    let mut started = Started::new(plan, &files.root, progress)?;
-    check_weights(plan, &started.fingerprints, &record)?;
+    let mut started = Started::new(plan, out.as_ref().unwrap_or(&files.root), progress)?;
+    check_weights(plan, &started.fingerprints, &record.fingerprints)?;
+    check_weights(plan, &record.fingerprints, &started.fingerprints)?;
     let mut trainer = None;
     if let Some((folder, phase)) =
         checkpoint.as_deref().zip(plan.phases.iter().find(|phase| state.summary.steps <= phase.end()))
@@ -141,9 +108,30 @@ pub fn resume(plan: &Plan, files: RunFiles, from: Option<usize>, progress: &Prog
         trainer = Some(Trainer::new(plan, phase, &started.params, Some(folder))?);
     }
     crate::interrupt::listen()?;
+    let steps = state.summary.steps;
+    let directory = match (locked, out) {
+        (Some(directory), _) => {
+            let kept = earlier::keep(&files, &state, (from.is_some(), plan.total_steps()))?;
+            kept.iter().for_each(|folder| {
+                progress.note(&format!("the earlier weights and results are kept in {}", folder.display()))
+            });
+            directory
+        }
+        (None, out) => earlier::fork(&files, checkpoint.as_deref(), steps, out.as_ref().expect("it is not locked"))?,
+    };
     checkpoint::rewind(&directory, &state, checkpoint.as_deref())?;
-    started.describe(plan, &files)?;
-    progress.note(&format!("resuming after {} steps", state.summary.steps));
+    // From the start, all of the run is scored in the new way.
+    let mut changes = record.changes;
+    changes.extend(changed.iter().map(|change| format!("after {steps} steps, {change}")));
+    changes.retain(|_| steps > 0);
+    for warning in changes.iter().map(|change| format!("scoring changed during the run: {change}")) {
+        if !state.summary.warnings.contains(&warning) {
+            progress.warn(&warning);
+            state.summary.warnings.push(warning);
+        }
+    }
+    started.describe(plan, &directory.files, changes)?;
+    progress.note(&format!("resuming after {steps} steps"));
     Run::new(plan, started, directory, state, progress).finish(trainer)
 }
 
@@ -157,13 +145,16 @@ fn is_finished(summary: &Summary, plan: &Plan, record: &Record) -> bool {
     }
 }
 
-fn check_settings(plan: &Plan, record: &Record) -> Result<()> {
+/// Returns the changes to scoring, in words, if those are accepted.
+fn check_settings(plan: &Plan, record: &Record, accept_changes: bool) -> Result<Vec<String>> {
+    let is_scoring = |key: &str| SCORING.iter().any(|table| key.starts_with(table));
     let refuse = |key: &str, problem: String| {
+        let or_accept = if is_scoring(key) { ", or pass --accept-changes to go on with the new scoring" } else { "" };
         Err(plan
             .loaded
             .origins
             .refuse(key, format!("cannot resume: {problem}"))
-            .help("undo the change, or start a new run")
+            .help(format!("undo the change, or start a new run{or_accept}"))
             .into())
     };
     if plan.purpose != record.purpose {
@@ -177,17 +168,27 @@ fn check_settings(plan: &Plan, record: &Record) -> Result<()> {
     let last = plan.phases.last().map_or(String::new(), |phase| spelling(&phase.phase()));
     let planned = record.details.get("steps").and_then(Value::as_u64).unwrap_or(0) as usize;
     let lengths = ["max_steps", "num_train_epochs"].map(|key| format!("{last}.{key}"));
-    let comparable = |experiment: Experiment| serde_json::to_value(experiment.without_folders());
+    let comparable = |experiment: Experiment| serde_json::to_value(experiment.in_one_spelling().without_folders());
     let trees =
         [comparable(serde_json::from_value(record.experiment.clone())?)?, comparable(plan.experiment().clone())?];
     let [then, now] = trees.each_ref().map(|tree| BTreeMap::from_iter(leaves(tree)));
+    let mut accepted = Vec::new();
     for key in BTreeSet::from_iter(then.keys().chain(now.keys())) {
         let is_free = is_free(key) || lengths.contains(key) && plan.total_steps() >= planned;
         if then.get(key) != now.get(key) && !is_free {
             let [then, now] =
                 [&then, &now].map(|values| values.get(key).map_or("unset".into(), |value| value.to_string()));
-            return refuse(key, format!("`{key}` was {then} and is now {now}"));
+            if !(accept_changes && is_scoring(key)) {
+                return refuse(key, format!("`{key}` was {then} and is now {now}"));
+            }
+            accepted.push(format!("`{key}` was changed"));
         }
+    }
+    for file in record.scripts.iter().flat_map(|then| scripts::changed(then, &plan.scripts)) {
+        if !accept_changes {
+            return refuse("reward.terms", format!("{file} has changed"));
+        }
+        accepted.push(format!("{file} was changed"));
     }
     let model = |record: &Record, part: &str| record.details.get("model").map(|model| model[part].clone());
     let current = plan.record()?;
@@ -198,22 +199,21 @@ fn check_settings(plan: &Plan, record: &Record) -> Result<()> {
             return refuse("model.name", format!("there is a change in the model's {name}"));
         }
     }
-    Ok(())
+    Ok(accepted)
 }
 
 /// Whether the key may change on resume.
 pub fn is_free(key: &str) -> bool {
-    let parts: Vec<&str> = key.split('.').collect();
-    FREE_KEYS.iter().any(|pattern| {
-        let pattern: Vec<&str> = pattern.split('.').collect();
-        pattern.len() == parts.len()
-            && pattern.iter().zip(&parts).all(|(pattern, part)| *pattern == "*" || pattern == part)
-    })
+    FREE_KEYS.iter().any(|pattern| matches_key(pattern, key))
 }
 
-fn check_weights(plan: &Plan, fingerprints: &BTreeMap<String, String>, record: &Record) -> Result<(), Refusal> {
-    let mut keys = fingerprints.keys().chain(record.fingerprints.keys());
-    keys.find(|key| fingerprints.get(*key) != record.fingerprints.get(*key)).map_or(Ok(()), |key| {
+/// Refuses weights that lack one of the `expected` fingerprints.
+pub(super) fn check_weights(
+    plan: &Plan,
+    found: &BTreeMap<String, String>,
+    expected: &BTreeMap<String, String>,
+) -> Result<(), Refusal> {
+    expected.iter().find(|(key, expected)| found.get(*key) != Some(expected)).map_or(Ok(()), |(key, _)| {
         let model = plan.experiment().model.as_ref().expect("a plan has a model");
         Err(changed_weights(
             key,

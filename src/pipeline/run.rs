@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -10,7 +10,7 @@ use super::checkpoint::{self, State};
 use super::{Finished, Started};
 use crate::batches::Batches;
 use crate::config::{Which, spelling};
-use crate::error::{Interrupted, OutOfMemory, Outage, Refusal, SandboxFailed};
+use crate::error::Interrupted;
 use crate::eval::evaluate;
 use crate::judge::Clock;
 use crate::model::Net;
@@ -22,6 +22,9 @@ use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, Status, Suit
 use crate::track::Trackers;
 use crate::train::Trainer;
 
+/// The most work that a kill may undo, unless one step takes longer.
+const MOST_UNSAVED: Duration = Duration::from_secs(300);
+
 pub struct Run<'a> {
     plan: &'a Plan,
     started: Started,
@@ -31,6 +34,9 @@ pub struct Run<'a> {
     batches: Batches,
     /// When `summary.elapsed_secs` was last brought up to date.
     clock: Instant,
+    last_saved: Instant,
+    /// The logs hold a part of a step or an evaluation, and so fit no checkpoint.
+    is_recording: bool,
     trackers: Trackers,
 }
 
@@ -50,15 +56,6 @@ fn player<'a>(plan: &'a Plan, batches: &'a Batches, steps: usize) -> Player<'a> 
     }
 }
 
-/// These come from scoring, from a pass or from outside, so the weights are those of the last whole step.
-fn leaves_weights_whole(error: &anyhow::Error) -> bool {
-    error.is::<Interrupted>()
-        || error.is::<Outage>()
-        || error.is::<Refusal>()
-        || error.is::<OutOfMemory>()
-        || error.is::<SandboxFailed>()
-}
-
 /// The value of `<suite>.<figure>`.
 fn figure(results: &BTreeMap<String, SuiteResult>, metric: &str) -> Option<f64> {
     let (suite, figure) = metric.split_once('.')?;
@@ -67,8 +64,19 @@ fn figure(results: &BTreeMap<String, SuiteResult>, metric: &str) -> Option<f64> 
 
 impl<'a> Run<'a> {
     pub fn new(plan: &'a Plan, started: Started, directory: RunDir, state: State, progress: &'a Progress) -> Self {
-        let trackers = super::start_trackers(plan, &directory.files);
-        Self { plan, started, directory, state, progress, batches: Batches::default(), clock: Instant::now(), trackers }
+        let trackers = super::start_trackers(plan, &directory);
+        Self {
+            plan,
+            started,
+            directory,
+            state,
+            progress,
+            batches: Batches::default(),
+            clock: Instant::now(),
+            last_saved: Instant::now(),
+            is_recording: false,
+            trackers,
+        }
     }
 
     /// Runs to the end, however it ends. `trainer` is one restored from a checkpoint, for the phase of the last update.
@@ -86,6 +94,7 @@ impl<'a> Run<'a> {
             Err(error) if error.is::<Interrupted>() => (Status::Interrupted, None),
             Err(error) => (Status::Failed, Some(hide(&format!("{error:#}")))),
         };
+        self.directory.claim.check()?;
         self.conclude();
         match self.write_summary() {
             // On a full disk, the first error is the one to report.
@@ -121,8 +130,9 @@ impl<'a> Run<'a> {
             let mut trainer =
                 restored.take().map_or_else(|| Trainer::new(self.plan, phase, &self.started.params, None), Ok)?;
             status = match self.run_phase(phase, &mut trainer) {
-                Err(error) if leaves_weights_whole(&error) => {
-                    return self.save_checkpoint(phase, &trainer).and(Err(error));
+                Err(error) if trainer.is_sound() && !self.is_recording => {
+                    let saved = self.save_checkpoint(phase, &trainer, false);
+                    return if error.is::<Interrupted>() { saved.and(Err(error)) } else { Err(error) };
                 }
                 result => result?,
             };
@@ -140,8 +150,9 @@ impl<'a> Run<'a> {
     fn run_phase(&mut self, phase: &PhasePlan, trainer: &mut Trainer) -> Result<Status> {
         let (eval, name) = (&self.plan.experiment().eval, spelling(&phase.phase()));
         let patience = eval.patience.filter(|_| phase.end() == self.plan.total_steps());
-        let mut is_shown = false;
+        let (mut is_shown, mut longest_round) = (false, Duration::ZERO);
         loop {
+            let round = Instant::now();
             let done = self.steps() - phase.start;
             let stage_ends = trainer.cursor(&self.state.carried, done).index != self.state.carried.cursor.index;
             let is_periodic = eval.every_steps.is_some_and(|every| done.is_multiple_of(every));
@@ -160,15 +171,17 @@ impl<'a> Run<'a> {
                 self.state.stale_evaluations = 0;
             }
             if patience.is_some_and(|patience| self.state.stale_evaluations >= patience) {
-                return self.save_checkpoint(phase, trainer).and(Ok(Status::StoppedEarly));
+                return self.save_checkpoint(phase, trainer, false).and(Ok(Status::StoppedEarly));
             }
             if !std::mem::replace(&mut is_shown, true) {
                 self.progress.begin(&name, Unit::Steps, done as u64, phase.steps as u64);
             }
             let number = done + 1;
             self.step(phase, trainer, number).with_context(|| format!("{name} step {number}"))?;
-            if number == phase.steps || number.is_multiple_of(phase.training().save_steps) {
-                self.save_checkpoint(phase, trainer)?;
+            longest_round = longest_round.max(round.elapsed()).min(MOST_UNSAVED / 2).max(round.elapsed());
+            let is_planned = number == phase.steps || number.is_multiple_of(phase.training().save_steps);
+            if is_planned || self.last_saved.elapsed() + longest_round >= MOST_UNSAVED {
+                self.save_checkpoint(phase, trainer, !is_planned)?;
             }
         }
     }
@@ -183,6 +196,7 @@ impl<'a> Run<'a> {
             .for_each(|name| self.progress.note(&format!("stage `{name}` begins")));
         let Started { decoder, params, .. } = &mut self.started;
         let (metrics, episodes) = trainer.step(number, (decoder, player), params, &mut self.state.carried)?;
+        self.is_recording = true;
         self.state.summary.steps += 1;
         let shown = if phase.phase() == Phase::Grpo { "reward" } else { "loss" };
         self.progress
@@ -192,6 +206,7 @@ impl<'a> Run<'a> {
             self.check_learning(phase);
         }
         self.log(Label { phase: phase.phase(), step: number, suite: None, stage }, metrics, &episodes)?;
+        self.is_recording = false;
         self.write_summary()
     }
 
@@ -206,7 +221,7 @@ impl<'a> Run<'a> {
             self.state.summary.errors += 1;
             if self.state.summary.errors == 1 {
                 self.warn(format!(
-                    "episodes that cannot be scored are left out, and counted as `errors`. The first: {error}"
+                    "episodes that cannot be scored are left out of training, and count as unsolved and as `errors`. The first: {error}"
                 ));
             }
         }
@@ -239,6 +254,7 @@ impl<'a> Run<'a> {
             .map(run)
             .collect::<Result<Vec<_>>>()
             .with_context(|| format!("evaluation after {step} steps"))?;
+        self.is_recording = true;
         for (suite, evaluation) in plan.suites.iter().zip(evaluations) {
             self.log(
                 Label { phase: Phase::Eval, step, suite: Some(&suite.name), stage: None },
@@ -259,6 +275,7 @@ impl<'a> Run<'a> {
             self.state.latest.insert(suite.name.clone(), evaluation.result);
         }
         self.track_best()?;
+        self.is_recording = false;
         self.write_summary().and(Ok(true))
     }
 
@@ -268,12 +285,15 @@ impl<'a> Run<'a> {
         else {
             return Ok(());
         };
-        let value = |result: &SuiteResult| result.figures().get(measure);
-        if self.state.summary.suites[suite]
-            .best
-            .as_ref()
-            .is_some_and(|best| value(best) >= value(&self.state.latest[suite]))
-        {
+        let is_as_good = |best: &SuiteResult| {
+            let results = [best, &self.state.latest[suite]];
+            // A grader may turn out to give rewards alone.
+            let is_unknown = measure == "solve_rate" && results.iter().any(|result| result.tally.solve_rate.is_none());
+            let [best, latest] =
+                results.map(|result| result.figures().get(if is_unknown { "mean_reward" } else { measure }));
+            best >= latest
+        };
+        if self.state.summary.suites[suite].best.as_ref().is_some_and(is_as_good) {
             self.state.stale_evaluations += 1;
             return Ok(());
         }
@@ -290,20 +310,18 @@ impl<'a> Run<'a> {
     }
 
     fn save_weights(&self, which: Which) -> Result<()> {
-        let save =
-            |folder: &Path| self.plan.model.blueprint.save(&self.plan.model.repository, &self.started.params, folder);
+        let save = |folder: &Path| {
+            self.started.save(self.plan, folder)?;
+            store::seal_weights(folder).and_then(|()| self.directory.claim.check())
+        };
+        self.directory.claim.check()?;
         store::publish_folder(&self.directory.files.weights(which), save)
     }
 
-    fn save_checkpoint(&mut self, phase: &PhasePlan, trainer: &Trainer) -> Result<()> {
-        checkpoint::save(
-            self.plan,
-            &self.directory,
-            &mut self.state,
-            &self.started.params,
-            trainer,
-            phase.training().save_total_limit,
-        )
+    fn save_checkpoint(&mut self, phase: &PhasePlan, trainer: &Trainer, is_timed: bool) -> Result<()> {
+        (self.state.is_timed, self.last_saved) = (is_timed, Instant::now());
+        let limit = phase.training().save_total_limit;
+        checkpoint::save(self.plan, &self.directory, &mut self.state, &self.started, trainer, limit)
     }
 
     fn warn(&mut self, warning: String) {
@@ -317,6 +335,7 @@ impl<'a> Run<'a> {
     fn write_summary(&mut self) -> Result<()> {
         let of_the_device = [self.plan.model.compute.warnings(), self.batches.take_warnings()];
         of_the_device.concat().into_iter().for_each(|warning| self.warn(warning));
+        self.directory.claim.check()?;
         self.trackers.warnings().into_iter().for_each(|warning| self.warn(warning));
         let summary = &mut self.state.summary;
         summary.elapsed_secs += std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();

@@ -78,7 +78,7 @@ impl Lab {
     fn carry_out(&self, name: &str, plan: &Plan) -> Ran {
         let (files, progress): (_, Progress) = (RunFiles::new(&self.0.path().join(name)), Arc::new(Silent));
         let finished = if files.holds_a_run() {
-            resume(plan, files, None, &progress)
+            resume(plan, files, &Resume::default(), &progress)
         } else {
             start(plan, Some(&files.root), &progress)
         };

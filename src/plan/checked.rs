@@ -3,11 +3,12 @@
 use anyhow::Result;
 
 use super::suites::{self, Members};
-use crate::config::{Environment, Experiment, Loaded, Sandbox, Tracker, Training};
+use crate::config::{BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
 use crate::error::Refusal;
 use crate::judge::{Audit, Auditor, Judge};
 use crate::progress::Progress;
+use crate::rollout::Example;
 use crate::task::{Prompter, Stage, Task, TaskSet, plan_stages};
 use crate::template::Template;
 
@@ -34,15 +35,20 @@ impl Checked {
     pub fn new(loaded: Loaded, progress: &Progress) -> Result<Self> {
         let Loaded { experiment, origins, .. } = &loaded;
         let mut judge = Judge::new(&loaded, progress)?;
-        let tasks = TaskSet::load(&loaded, &judge.services, &judge)?;
+        let mut tasks = TaskSet::load(&loaded, &judge.services, &judge)?;
         judge.prompter = experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, origins, &tasks)).transpose()?;
         let reply = experiment
             .sft
             .as_ref()
             .map(|sft| tasks.template(&sft.completion, origins.site("sft.completion")))
             .transpose()?;
+        if let Some(prompter) = &judge.prompter {
+            let prompts = map_in_order(&tasks.tasks, |task| prompter.hash(task))?;
+            if !loaded.splits_by_position {
+                tasks.join_equal_prompts(&prompts, |source| experiment.tasks[source].options().holdout >= 1.0);
+            }
+        }
         map_in_order(&tasks.tasks, |task| {
-            judge.prompter.iter().try_for_each(|prompter| prompter.render(task).map(drop))?;
             reply.iter().filter(|_| !task.held_out).try_for_each(|reply| reply.render(&task.scope()).map(drop))
         })?;
         judge.check(&tasks)?;
@@ -52,7 +58,9 @@ impl Checked {
             .filter(|(name, source)| source.options().holdout > 0.0 && tasks.sources[*name].holdout == 0);
         let mut warnings: Vec<String> = unheld
             .map(|(name, _)| {
-                format!("`tasks.{name}.holdout` holds out no task: the source is too small for that share")
+                format!(
+                    "`tasks.{name}.holdout` holds out no task: the source has too few different prompts for that share"
+                )
             })
             .collect();
         if matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
@@ -159,6 +167,28 @@ impl Checked {
     pub fn audit(&self) -> Result<Audit> {
         self.judge.start()?;
         self.auditor.run(&self.loaded, &self.tasks, &self.judge)
+    }
+
+    /// The audit that `check.before_run` asks for. Returns the ids of the tasks to leave out.
+    pub fn audit_before_run(&mut self, examples: &[Example]) -> Result<Vec<String>> {
+        match self.loaded.experiment.check.before_run {
+            BeforeRun::Filter if self.judge.is_sandboxed() => {
+                self.judge.start()?;
+                let tasks = Vec::from_iter(examples.iter().map(|example| &*example.task));
+                let (left_out, warning) = self.auditor.filter(&self.loaded, tasks, &self.judge)?;
+                self.warnings.extend(warning);
+                return Ok(left_out);
+            }
+            BeforeRun::Filter | BeforeRun::Off => {}
+            before_run => {
+                let audit = self.audit()?;
+                if before_run == BeforeRun::Refuse {
+                    audit.verdict()?;
+                }
+                self.warnings.extend(audit.problems.into_iter().chain(audit.warnings));
+            }
+        }
+        Ok(Vec::new())
     }
 
     /// Cuts every phase and suite to a few steps and tasks, gives each stage one draw, and sends nothing anywhere.

@@ -6,9 +6,12 @@ mod batching;
 mod checked;
 mod device;
 mod examples;
+mod lineage;
 mod memory;
 mod model;
 mod record;
+mod reopen;
+pub mod scripts;
 mod suites;
 
 use std::collections::BTreeMap;
@@ -20,14 +23,18 @@ use self::batching::Limit;
 pub use self::batching::gigabytes;
 pub use self::checked::Checked;
 pub use self::device::Compute;
+pub use self::lineage::{TRAINED_ON, Trained};
 use self::memory::{Estimate, Estimator, Workload};
 pub use self::model::ModelPlan;
 pub use self::record::Record;
+pub use self::reopen::{keep_choices, open_run};
+use self::scripts::Scripts;
 pub use self::suites::SuitePlan;
-use crate::config::{BeforeRun, Experiment, Grpo, Loaded, Optim, Sft, Training};
+use crate::config::{Experiment, Grpo, Loaded, Optim, Sft, Training};
 use crate::error::{Refusal, refusal};
 use crate::judge::Judge;
 use crate::machine::Hardware;
+use crate::model::save::{CONFIG_FILES, TOKENIZER_FILES};
 use crate::model::{Mode, Tokenizer};
 use crate::progress::Progress;
 use crate::rollout::Example;
@@ -50,11 +57,28 @@ pub struct Options {
     /// Audits the reward, if `check.before_run` asks for that.
     pub may_audit: bool,
     pub created_at: jiff::ZonedDateTime,
+    /// The run that is resumed.
+    pub resumed: Option<Record>,
+    /// The run that is evaluated.
+    pub evaluated: Option<Record>,
 }
 
 impl Options {
     pub fn new(purpose: Purpose) -> Self {
-        Self { purpose, smoke: false, for_profile: false, may_audit: false, created_at: jiff::ZonedDateTime::now() }
+        Self {
+            purpose,
+            smoke: false,
+            for_profile: false,
+            may_audit: false,
+            created_at: jiff::ZonedDateTime::now(),
+            resumed: None,
+            evaluated: None,
+        }
+    }
+
+    pub fn resuming(record: Record) -> Result<Self> {
+        let (created_at, options) = (record.created_at.parse()?, Self::new(record.purpose));
+        Ok(Self { created_at, resumed: Some(record), ..options })
     }
 }
 
@@ -69,6 +93,13 @@ pub struct Plan {
     pub tokenizer: Tokenizer,
     pub judge: Judge,
     pub sources: BTreeMap<String, SourceRecord>,
+    pub scripts: Scripts,
+    /// The ids of the tasks that failed the audit.
+    pub left_out: Vec<String>,
+    /// What the weights that it starts from were trained on.
+    pub inherited: Trained,
+    /// What those weights' fingerprints must be, by key.
+    pub expected_weights: BTreeMap<String, String>,
     pub training_examples: Vec<Example>,
     pub phases: Vec<PhasePlan>,
     /// GRPO's curriculum. Empty if it has none.
@@ -154,9 +185,25 @@ fn longest(examples: &[Example], length: fn(&Example) -> usize) -> usize {
 
 impl Plan {
     pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<Self> {
-        let Options { purpose, smoke, for_profile, may_audit, created_at } = options;
+        let Options { purpose, smoke, for_profile, may_audit, created_at, resumed, evaluated } = options;
         let given = serde_json::to_value(&loaded.experiment)?;
-        let mut checked = Checked::new(loaded, progress)?.resolve()?;
+        let mut checked = Checked::new(loaded, progress)?;
+        let scripts = scripts::hash(&checked.loaded.experiment);
+        let inherited = match Trained::of_weights(&checked) {
+            Err(error) if evaluated.is_none() => {
+                checked.warnings.push(format!("some held-out tasks may have been trained on: {error:#}"));
+                Trained::default()
+            }
+            inherited => inherited?,
+        };
+        if !(checked.loaded.splits_by_position && purpose == Purpose::Train) {
+            inherited.apply(&mut checked, evaluated.as_ref())?;
+        }
+        let changed = evaluated.iter().flat_map(|run| &run.scripts).flat_map(|then| scripts::changed(then, &scripts));
+        checked
+            .warnings
+            .extend(changed.map(|file| format!("{file} has changed, so this scores otherwise than the run did")));
+        let mut checked = checked.resolve()?;
         if smoke {
             checked.cut_to_smoke_test()?;
         }
@@ -168,10 +215,23 @@ impl Plan {
                 on_gpu: true,
             })
         });
-        let model =
+        let mut model =
             ModelPlan::new(&mut checked.loaded, (purpose, profile_limit.is_some()), &mut checked.warnings, progress)?;
         let tokenizer = Tokenizer::load(&model.repository, model.blueprint.shape.vocab_size, created_at.clone())?;
-        let examples = examples::tokenize(&mut checked, purpose, &tokenizer, &model.blueprint.shape)?;
+        model.repository.keep(TOKENIZER_FILES.into_iter().chain(CONFIG_FILES))?;
+        let mut examples = examples::tokenize(&mut checked, purpose, &tokenizer, &model.blueprint.shape)?;
+        let left_out = match (resumed, &evaluated) {
+            (Some(run), _) => run.left_out,
+            (_, Some(run)) => {
+                let is_same =
+                    |source| run.tasks.get(source).is_some_and(|then| then.hash == checked.tasks.sources[source].hash);
+                let tasks = examples.iter().map(|example| &example.task).filter(|task| is_same(&task.source));
+                tasks.map(|task| task.id.clone()).filter(|id| run.left_out.contains(id)).collect()
+            }
+            _ if may_audit => checked.audit_before_run(&examples)?,
+            _ => Vec::new(),
+        };
+        examples.retain(|example| !left_out.contains(&example.task.id));
         let suites = suites::plan(&checked, &examples)?;
         let training_examples: Vec<Example> = examples.into_iter().filter(|example| !example.task.held_out).collect();
         let (phases, stages) = match purpose {
@@ -186,14 +246,6 @@ impl Plan {
             }
             Purpose::Evaluate => (Vec::new(), Vec::new()),
         };
-        let before_run = checked.loaded.experiment.check.before_run;
-        if may_audit && before_run != BeforeRun::Off {
-            let audit = checked.audit()?;
-            if before_run == BeforeRun::Refuse {
-                audit.verdict()?;
-            }
-            checked.warnings.extend(audit.problems.into_iter().chain(audit.warnings));
-        }
         let Checked { loaded, tasks, judge, warnings, .. } = checked;
         let hardware = Hardware::detect();
         let limit = memory_limit(&loaded, profile_limit.unwrap_or_else(|| device_limit(&model.compute, &hardware)));
@@ -206,6 +258,10 @@ impl Plan {
             tokenizer,
             judge,
             sources: tasks.sources,
+            scripts,
+            left_out,
+            inherited,
+            expected_weights: evaluated.map(|run| run.fingerprints).unwrap_or_default(),
             training_examples,
             phases,
             stages,

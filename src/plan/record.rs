@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Plan, Purpose};
+use super::{Plan, Purpose, Scripts};
 use crate::config::{KernelChoice, Profile, leaves};
 use crate::model::ParamInfo;
 use crate::store::FORMAT_VERSION;
@@ -27,8 +27,22 @@ pub struct Record {
     pub tasks: BTreeMap<String, SourceRecord>,
     /// BLAKE3 hashes of the tensors in `model.name` and `model.adapter`, by that key.
     pub fingerprints: BTreeMap<String, String>,
+    /// `None` for a run of the first release, which did not record them.
+    pub scripts: Option<Scripts>,
+    /// The changes to scoring that a resume was told to accept.
+    #[serde(default)]
+    pub changes: Vec<String>,
+    /// The ids of the tasks that failed the audit.
+    #[serde(default)]
+    pub left_out: Vec<String>,
+    #[serde(default = "in_the_first_release")]
+    pub splits_by_position: bool,
     #[serde(flatten)]
     pub details: serde_json::Map<String, Value>,
+}
+
+fn in_the_first_release() -> bool {
+    true
 }
 
 impl Plan {
@@ -103,6 +117,10 @@ impl Plan {
             experiment: serde_json::to_value(self.experiment())?,
             tasks: self.sources.clone(),
             fingerprints: BTreeMap::new(),
+            scripts: Some(self.scripts.clone()),
+            changes: Vec::new(),
+            left_out: self.left_out.clone(),
+            splits_by_position: self.loaded.splits_by_position,
             details: serde_json::from_value(details)?,
         })
     }

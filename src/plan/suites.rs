@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::Checked;
 use crate::config::{Experiment, Grpo, Loaded, Origins, Split, Suite};
-use crate::data::{Data, map_in_order};
+use crate::data::map_in_order;
 use crate::engine::Decoding;
 use crate::error::Refusal;
 use crate::rollout::Example;
 use crate::store::SuiteResult;
-use crate::task::{PromptText, Task, TaskSet, keep_some};
+use crate::task::{Task, TaskSet, keep_some, short_hash};
 use crate::template::Template;
 
 pub struct SuitePlan {
@@ -152,9 +152,10 @@ pub fn plan(Checked { loaded, members, .. }: &Checked, examples: &[Example]) -> 
             examples.iter().filter(|example| members[name].contains(&example.task.id)).cloned().collect();
         keep_some(&mut examples, suite.limit, |example| &example.task);
         if examples.is_empty() {
-            return Err(loaded
-                .origins
-                .refuse(&format!("eval.suites.{name}"), format!("every task of the suite `{name}` is too long")));
+            return Err(loaded.origins.refuse(
+                &format!("eval.suites.{name}"),
+                format!("every task of the suite `{name}` is too long, or fails the audit"),
+            ));
         }
         let resolved = |value: Option<usize>| value.expect("resolved before");
         let decoding = Decoding {
@@ -170,18 +171,15 @@ pub fn plan(Checked { loaded, members, .. }: &Checked, examples: &[Example]) -> 
     loaded.experiment.eval.suites.iter().map(plan).collect()
 }
 
-/// Warns of held-out tasks that have a training task's prompt or its reference answer, white space aside.
+/// Warns of held-out tasks that have a training task's reference answer, or in a run of the first release its prompt.
 pub fn duplicates(checked: &Checked) -> Result<Option<String>, Refusal> {
     let likenesses = |task: &Task| -> Result<_, Refusal> {
-        let prompt = match checked.judge.prompter.as_ref().map(|prompter| prompter.render(task)).transpose()? {
-            Some(PromptText::Raw(text)) => text,
-            Some(PromptText::Chat(messages)) => messages.into_iter().map(|(_, content)| content).collect(),
-            None => Data::Map(task.data().into_iter().filter(|(name, _)| name != "id").collect()).to_string(),
-        };
-        let texts = [("prompt", Some(prompt)), ("reference answer", checked.judge.reference(task)?)];
-        Ok(Vec::from_iter(texts.into_iter().filter_map(|(part, text)| {
-            Some((part, blake3::hash(text?.split_whitespace().collect::<String>().as_bytes())))
-        })))
+        let prompter = checked.judge.prompter.as_ref().filter(|_| checked.loaded.splits_by_position);
+        let reference =
+            checked.judge.reference(task)?.map(|code| short_hash(&code.split_whitespace().collect::<String>()));
+        let hashes =
+            [("prompt", prompter.map(|prompter| prompter.hash(task)).transpose()?), ("reference answer", reference)];
+        Ok(Vec::from_iter(hashes.into_iter().filter_map(|(part, hash)| Some((part, hash?)))))
     };
     let (held_out, training): (Vec<_>, Vec<_>) = checked.tasks.tasks.iter().partition(|task| task.held_out);
     if held_out.is_empty() {

@@ -8,7 +8,7 @@ use super::number;
 use super::page::Point;
 use crate::data::excerpt;
 use crate::error::Refusal;
-use crate::stats::{ALPHA, Variance, mean};
+use crate::stats::{ALPHA, Variance, floor, mean};
 use crate::store::{LoggedEpisode, Phase, Rows, RunFiles};
 
 /// For each suite and direction.
@@ -20,8 +20,8 @@ const MAX_ANSWER_CHARS: usize = 10_000;
 pub struct Evaluations {
     first: Vec<LoggedEpisode>,
     latest: Vec<LoggedEpisode>,
-    /// By step: each reward, with its task's family.
-    rewards: BTreeMap<usize, Vec<(String, f64)>>,
+    /// By step: each reward, with its task's family. `None` for an episode that could not be scored.
+    rewards: BTreeMap<usize, Vec<(String, Option<f64>)>>,
 }
 
 /// By suite.
@@ -29,12 +29,13 @@ pub fn read(files: &RunFiles) -> Result<BTreeMap<String, Evaluations>, Refusal> 
     let mut suites = BTreeMap::<String, Evaluations>::new();
     for episode in Rows::<LoggedEpisode>::of(&files.episodes()) {
         let episode = episode?;
-        let Some(name) = episode.suite.clone().filter(|_| episode.phase == Phase::Eval && episode.error.is_none())
-        else {
-            continue;
-        };
+        let Some(name) = episode.suite.clone().filter(|_| episode.phase == Phase::Eval) else { continue };
         let (suite, family) = (suites.entry(name).or_default(), episode.family.as_ref().unwrap_or(&episode.task_id));
-        suite.rewards.entry(episode.step).or_default().extend(episode.reward.map(|reward| (family.clone(), reward)));
+        let is_counted = episode.reward.is_some() || episode.error.is_some();
+        suite.rewards.entry(episode.step).or_default().extend(is_counted.then(|| (family.clone(), episode.reward)));
+        if episode.error.is_some() {
+            continue;
+        }
         if suite.latest.last().is_some_and(|last| last.step != episode.step) {
             suite.latest.clear();
         }
@@ -92,9 +93,10 @@ fn answer(episode: &LoggedEpisode) -> Answer {
 
 impl Evaluations {
     pub fn mean_rewards(&self) -> Vec<Point> {
-        let point = |(step, rewards): (&usize, &Vec<(String, f64)>)| {
-            let centre = mean(rewards.iter().map(|(_, reward)| *reward))?;
-            let reach = Variance::of_mean(rewards.iter().map(|(family, reward)| (family, *reward)))
+        let point = |(step, rewards): (&usize, &Vec<(String, Option<f64>)>)| {
+            let floor = floor(rewards.iter().filter_map(|(_, reward)| *reward));
+            let centre = mean(rewards.iter().map(|(_, reward)| reward.unwrap_or(floor)))?;
+            let reach = Variance::of_mean(rewards.iter().map(|(family, reward)| (family, reward.unwrap_or(floor))))
                 .map(|variance| variance.reach(ALPHA));
             Some(Point(*step, centre, reach.map(|reach| [centre - reach, centre + reach])))
         };

@@ -2,13 +2,14 @@
 
 mod changes;
 pub mod page;
+pub mod public;
 mod run;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
 
 pub use self::run::{RunView, curves, status_in_words, write_page};
-use crate::config::{CommandLine, Environment, Experiment, Source, Which};
+use crate::config::{Experiment, Which};
 use crate::store::{SuiteResult, Summary, Tally};
 
 pub fn number(value: Option<f64>) -> String {
@@ -25,12 +26,13 @@ pub fn duration(secs: f64) -> String {
 }
 
 fn solved(tally: &Tally) -> String {
-    format!("{}/{} ({:.1}%)", tally.solved, tally.count, 100.0 * tally.solve_rate)
+    tally.solve_rate.map_or(String::new(), |rate| format!("{}/{} ({:.1}%)", tally.solved, tally.count, 100.0 * rate))
 }
 
 /// The figures that only some suites have.
 fn others(result: &SuiteResult) -> Vec<String> {
-    let at_once = (result.solved_within.len() > 1).then(|| format!("{} at once", result.solved_within[0]));
+    let at_once = (result.solved_within.len() > 1 && result.tally.solve_rate.is_some())
+        .then(|| format!("{} at once", result.solved_within[0]));
     let is_news = |(name, value): &(&String, &Option<f64>)| {
         !name.starts_with("cheats/") && (*name != "cheat_rate" || **value > Some(0.0))
     };
@@ -43,8 +45,8 @@ fn others(result: &SuiteResult) -> Vec<String> {
 }
 
 pub fn result_in_words(result: &SuiteResult) -> String {
-    let first = format!("solved {}, mean reward {}", solved(&result.tally), number(result.tally.mean_reward));
-    [vec![first], others(result)].concat().join(", ")
+    let solved = Vec::from_iter(result.tally.solve_rate.map(|_| format!("solved {}", solved(&result.tally))));
+    [solved, vec![format!("mean reward {}", number(result.tally.mean_reward))], others(result)].concat().join(", ")
 }
 
 /// Columns with no lines between them.
@@ -75,9 +77,10 @@ pub fn result_rows(summary: &Summary) -> Vec<Vec<String>> {
         {
             let (suite, cut_off) =
                 (format!("{name} ({})", suite.tasks_label()), format!("{:.0}%", 100.0 * result.clipped_ratio));
-            let [low, high] = result.tally.solve_rate_interval.map(|end| 100.0 * end);
+            let interval =
+                result.tally.solve_rate_interval.map(|[low, high]| format!("{:.0}-{:.0}%", 100.0 * low, 100.0 * high));
             let figures =
-                [solved(&result.tally), format!("{low:.0}-{high:.0}%"), number(result.tally.mean_reward), cut_off];
+                [solved(&result.tally), interval.unwrap_or_default(), number(result.tally.mean_reward), cut_off];
             rows.push(
                 [&[suite, moment.into(), result.step.to_string()][..], &figures, &[others(result).join(", ")]].concat(),
             );
@@ -85,33 +88,42 @@ pub fn result_rows(summary: &Summary) -> Vec<Vec<String>> {
     }
     if !rows.is_empty() {
         let header = ["suite", "when", "step", "solved", "95% interval", "mean reward", "cut off", "also"];
-        let width = header.len() - usize::from(rows.iter().all(|row| row[header.len() - 1].is_empty()));
-        rows.insert(0, header.map(String::from).into());
-        rows.iter_mut().for_each(|row| row.truncate(width));
+        return with_header(&header, rows);
     }
     rows
 }
 
-/// A header, and the tasks solved for each value of each field that a suite is broken down by. Nothing if none is.
+/// Leaves out the columns that are empty in every row.
+fn with_header(header: &[&str], rows: Vec<Vec<String>>) -> Vec<Vec<String>> {
+    let used = Vec::from_iter((0..header.len()).filter(|column| rows.iter().any(|row| !row[*column].is_empty())));
+    let header = Vec::from_iter(header.iter().map(|name| (*name).to_owned()));
+    std::iter::once(&header).chain(&rows).map(|row| used.iter().map(|column| row[*column].clone()).collect()).collect()
+}
+
+/// A header, and the result for each value of each field that a suite is broken down by. Nothing if none is.
 pub fn breakdown_rows(summary: &Summary) -> Vec<Vec<String>> {
+    let results = || summary.suites.values().filter_map(|suite| suite.r#final.as_ref());
+    let can_solve = results().any(|result| result.tally.solve_rate.is_some());
+    let (is_trained, figure) =
+        (results().any(|result| result.step > 0), if can_solve { "solved" } else { "mean reward" });
+    let show = |tally: &Tally| if can_solve { solved(tally) } else { number(tally.mean_reward) };
     let mut rows = Vec::new();
     for (name, suite) in &summary.suites {
         for (field, parts) in suite.r#final.iter().flat_map(|result| &result.by) {
             for (value, part) in parts {
-                let before = suite.baseline.as_ref().and_then(|result| result.by.get(field)?.get(value));
+                let before =
+                    suite.baseline.as_ref().filter(|_| is_trained).and_then(|result| result.by.get(field)?.get(value));
                 rows.push(vec![
                     name.clone(),
                     format!("{field} = {value}"),
-                    before.map_or(String::new(), solved),
-                    solved(part),
+                    before.map_or(String::new(), show),
+                    show(part),
                 ]);
             }
         }
     }
-    if !rows.is_empty() {
-        rows.insert(0, ["suite", "tasks", "solved before", "solved after"].map(String::from).into());
-    }
-    rows
+    let after = if is_trained { format!("{figure} after") } else { figure.to_owned() };
+    if rows.is_empty() { rows } else { with_header(&["suite", "tasks", &format!("{figure} before"), &after], rows) }
 }
 
 pub struct ModelCard<'a> {
@@ -136,48 +148,20 @@ impl ModelCard<'_> {
             None => "The run evaluated nothing.".to_owned(),
             Some((header, rows)) => markdown_table(header, rows),
         };
-        let warnings: String =
-            summary.warnings.iter().map(|warning| format!("\nWarning: {}\n", markdown_text(warning))).collect();
-        let settings = toml::to_string(&without_private_parts(experiment))?;
+        // Warnings quote tasks, paths and servers.
+        let warnings = match summary.warnings.len() {
+            0 => String::new(),
+            count => format!("\nThe run gave {count} warning(s), which are in its `summary.json`.\n"),
+        };
+        let settings = toml::to_string(&public::settings(experiment))?;
         let fence = "`".repeat(3.max(1 + settings.split(|c| c != '`').map(str::len).max().unwrap_or(0)));
         Ok(format!(
             "---\n{base}library_name: {library}\npipeline_tag: text-generation\n---\n\n# {}\n\n\
              This is {contents}, after {steps} training steps with runner.\n\n## Results\n\n{results}\n{warnings}\n\
-             ## Settings\n\nFolders, addresses, commands and inline tasks are left out.\n\n{fence}toml\n{settings}{fence}\n",
+             ## Settings\n\nFolders, addresses, commands, tasks and scoring code are left out.\n\n{fence}toml\n{settings}{fence}\n",
             markdown_text(&summary.name),
         ))
     }
-}
-
-/// A card gets published, so it names files without their folders and shows no task, server or command.
-pub fn without_private_parts(experiment: &Experiment) -> Experiment {
-    let mut public = experiment.clone().without_folders();
-    for source in public.tasks.values_mut() {
-        match source {
-            Source::Inline { rows, .. } | Source::Openenv { rows: Some(rows), .. } => rows.clear(),
-            Source::Command { program, .. } => program.command = CommandLine::Words(Vec::new()),
-            _ => {}
-        }
-    }
-    match &mut public.env {
-        Environment::Openenv { remote, .. } => remote.server.url.clear(),
-        Environment::Command { program, .. } => program.command = CommandLine::Words(Vec::new()),
-        Environment::Stdio { toolchain, .. } => {
-            toolchain
-                .build
-                .iter_mut()
-                .chain(&mut toolchain.run)
-                .for_each(|line| *line = CommandLine::Words(Vec::new()));
-        }
-        _ => {}
-    }
-    public.sandbox.requirements.retain(|line| !line.contains('/'));
-    for name in public.model.iter_mut().flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter)) {
-        if name.starts_with('/') {
-            *name = name.rsplit('/').next().unwrap_or_default().to_owned();
-        }
-    }
-    public
 }
 
 pub fn markdown_text(text: &str) -> String {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::page::{Chart, Point, Series, render};
-use super::{breakdown_rows, changes, duration, result_rows, without_private_parts};
+use super::{breakdown_rows, changes, duration, public, result_rows};
 use crate::config::{Experiment, leaves};
 use crate::data::{excerpt, unquoted};
 use crate::error::Refusal;
@@ -132,8 +132,7 @@ impl RunView {
         let marks = self.marks();
         let charts = first.into_iter().chain(others).map(|chart| Chart { marks: marks.clone(), ..chart });
 
-        let public =
-            experiment.map(|experiment| serde_json::to_value(without_private_parts(&experiment))).transpose()?;
+        let public = experiment.as_ref().map(public::settings);
         let text = |value: &Value| excerpt(&unquoted(value), MAX_SETTING_CHARS);
         let settings = public.iter().flat_map(leaves).map(|(key, value)| [key, text(value)]);
         let lacks_kl =

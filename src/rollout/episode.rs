@@ -160,3 +160,10 @@ pub fn cheat_rates(episodes: &[Episode], judge: &Judge) -> Vec<(String, Option<f
     let each = Cheat::ALL.map(|cheat| (format!("cheats/{}", spelling(&cheat)), rate(&[cheat])));
     [("cheat_rate".to_owned(), rate(&Cheat::ALL))].into_iter().chain(each).filter(|_| judge.names_cheats()).collect()
 }
+
+/// Whether anything says what solved is. An answer that never reached a grader does not tell.
+pub fn can_be_solved(episodes: &[Episode]) -> bool {
+    let scored = || episodes.iter().filter(|episode| episode.stop != Some(Stop::Error)).map(Episode::verdict);
+    scored().any(|verdict| verdict.knows_solved && !verdict.outcome.is_blank)
+        || scored().all(|verdict| verdict.knows_solved)
+}

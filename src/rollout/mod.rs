@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-pub use self::episode::{Episode, Example, Stop, Turn, cheat_rates};
+pub use self::episode::{Episode, Example, Stop, Turn, can_be_solved, cheat_rates};
 use crate::batches::Batches;
 use crate::engine::{Completion, Decoding, Engine, Request};
 use crate::judge::{Attempt, Clock, Earlier, Judge};

@@ -52,8 +52,7 @@ impl Sandbox {
     pub fn grade(&self, code: Option<&str>, files: &[(String, String)], grader: Grader) -> Result<(Execution, Graded)> {
         let (timeout, own_timeout) = (self.timeout(), grader.timeout.unwrap_or(self.timeout()));
         self.execute(files, |shift, execution| {
-            let ((ours, theirs), turns) =
-                (UnixStream::pair()?, tempfile::tempfile_in(&shift.worker.graders_room.folder)?);
+            let ((ours, theirs), turns) = (UnixStream::pair()?, shift.worker.graders_room.unnamed_file()?);
             turns.write_all_at(&[0; 8], 0)?;
             let serve = |code| shift.start(Role::Answer, Work::Serve { code, files }, &[("peer", theirs.as_fd())]);
             let mut answer = code.map(serve).transpose()?;

@@ -16,6 +16,7 @@ use seccompiler::{
 };
 
 use super::shift::Role;
+use super::{FileGuard, fallback};
 
 const NEWEST_TESTED: ABI = ABI::V6;
 
@@ -87,12 +88,20 @@ const NOT_IN_A_CHILD: &[c_long] = &[
     SYS_sched_setscheduler,
 ];
 
-/// The older spellings of changing a mode, of changing an owner or a time, and of starting a process.
+/// With opening for writing, every other way to change what a path holds. A filter cannot read `openat2`'s flags.
+const CHANGES_BY_PATH: &[c_long] =
+    &[SYS_openat2, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_mkdirat, SYS_mknodat, SYS_linkat, SYS_symlinkat];
+
+/// The older spellings of changing a mode, of changing an owner or a time, of starting a process, and of changes by path.
 #[cfg(target_arch = "x86_64")]
-const OLD_CALLS: [&[c_long]; 3] =
-    [&[SYS_chmod], &[SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat], &[SYS_fork, SYS_vfork]];
+const OLD_CALLS: [&[c_long]; 4] = [
+    &[SYS_chmod],
+    &[SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat],
+    &[SYS_fork, SYS_vfork],
+    &[SYS_creat, SYS_unlink, SYS_rename, SYS_mkdir, SYS_rmdir, SYS_mknod, SYS_link, SYS_symlink],
+];
 #[cfg(not(target_arch = "x86_64"))]
-const OLD_CALLS: [&[c_long]; 3] = [&[], &[], &[]];
+const OLD_CALLS: [&[c_long]; 4] = [&[], &[], &[], &[]];
 
 /// Rules that allow reading `readable` and writing `scratch`. `None` if the kernel has no Landlock.
 pub fn ruleset(readable: &[PathBuf], scratch: &Path) -> Result<Option<OwnedFd>> {
@@ -122,6 +131,17 @@ fn when(argument: u8, comparison: SeccompCmpOp, value: c_int) -> Result<SeccompR
     Ok(SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value as u64)?])?)
 }
 
+/// The ways to guard files that are worth a trial here, the best first.
+pub fn file_guards() -> Result<Vec<FileGuard>> {
+    let offered = [
+        (FileGuard::Landlock, ruleset(&[], Path::new("/dev/null"))?.is_some()),
+        (FileGuard::MountNamespace, true),
+        (FileGuard::AnotherUser, rustix::process::geteuid().is_root()),
+        (FileGuard::Seccomp, has_seccomp()),
+    ];
+    Ok(offered.into_iter().filter(|(_, is_offered)| *is_offered).map(|(guard, _)| guard).collect())
+}
+
 fn has_seccomp() -> bool {
     // SAFETY: with a null program, a kernel that has filters fails with EFAULT and changes nothing.
     let results = unsafe {
@@ -134,7 +154,7 @@ fn has_seccomp() -> bool {
 }
 
 /// The programs that a child in `role` applies to itself, in hexadecimal. None if the kernel has no seccomp.
-pub fn child_filters(role: Role) -> Result<Vec<String>> {
+pub fn child_filters(role: Role, files: FileGuard) -> Result<Vec<String>> {
     const F_SETOWN_EX: c_int = 15;
     if !has_seccomp() {
         return Ok(Vec::new());
@@ -152,6 +172,16 @@ pub fn child_filters(role: Role) -> Result<Vec<String>> {
         // asyncio needs a pair of stream sockets. A datagram socket could send to any named one.
         (SYS_socketpair, vec![when(1, SeccompCmpOp::MaskedEq(2), SOCK_DGRAM)?]),
     ]);
+    if files == FileGuard::Seccomp {
+        rules.extend(always(&[CHANGES_BY_PATH, OLD_CALLS[3]]));
+        let writes = |argument| {
+            let flags = [O_WRONLY, O_RDWR, O_CREAT, O_TRUNC].into_iter();
+            flags.map(|flag| when(argument, SeccompCmpOp::MaskedEq(flag as u64), flag)).collect::<Result<Vec<_>>>()
+        };
+        rules.insert(SYS_openat, writes(2)?);
+        #[cfg(target_arch = "x86_64")]
+        rules.insert(SYS_open, writes(1)?);
+    }
     if role < Role::Program {
         rules.extend(always(&[&[SYS_execve, SYS_execveat]]));
     }
@@ -173,15 +203,26 @@ pub fn child_filters(role: Role) -> Result<Vec<String>> {
 }
 
 /// Makes `command` start without capabilities and under the layers that this kernel has.
-pub fn confine_server(command: &mut Command, readable: &[PathBuf], scratch: &Path) -> Result<()> {
-    let ruleset = ruleset(readable, scratch)?;
+pub fn confine_server(command: &mut Command, readable: &[PathBuf], home: &Path, files: FileGuard) -> Result<()> {
+    let ruleset = ruleset(readable, home)?;
+    let folder = command.get_current_dir().unwrap_or(home).to_owned();
+    let view = (files == FileGuard::MountNamespace).then(|| fallback::read_only_view(home, &folder)).transpose()?;
+    let needed = [readable, &[folder, command.get_program().into()]].concat();
+    let user = (files == FileGuard::AnotherUser).then(|| fallback::another_user(&needed));
     let filter = has_seccomp()
         .then(|| compile(always(&[NEVER, &NEW_METADATA_CALLS, OLD_CALLS[0], OLD_CALLS[1]]), EPERM))
         .transpose()?;
     let confine = move || {
         let none = CapabilitySet::empty();
+        view.iter().try_for_each(|enter| enter())?;
         rustix::thread::set_no_new_privs(true)?;
-        rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        match &user {
+            Some(switch) => switch()?,
+            None => rustix::thread::set_capabilities(
+                None,
+                CapabilitySets { effective: none, permitted: none, inheritable: none },
+            )?,
+        }
         // SAFETY: the call takes a descriptor that the closure owns, and flags.
         let restrict = |ruleset: &OwnedFd| unsafe { syscall(SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) } == 0;
         let confined =

@@ -5,6 +5,8 @@
 mod calls;
 mod clock;
 mod execution;
+#[cfg(target_os = "linux")]
+mod fallback;
 mod frames;
 mod grading;
 #[cfg_attr(not(target_os = "linux"), path = "unguarded.rs")]
@@ -56,18 +58,31 @@ def same_tree(one, other):
     return ast.dump(ast.parse(unindented(one))) == ast.dump(ast.parse(unindented(other)))
 ";
 
-/// Reports, for each layer, whether something that it should stop is stopped.
+/// Reports, for each layer, whether something that it should stop is stopped. No audit hook sees `mkfifo`.
 const CANARY: &str = "
 import os
 def canary(path):
     def stopped(attempt):
         try:
             attempt()
-        except PermissionError:
+        except OSError:
             return True
         return False
-    return [stopped(lambda: open(path).close()), stopped(lambda: os.kill(os.getpid(), 0))]
+    return [stopped(lambda: os.mkfifo(path)), stopped(lambda: os.kill(os.getpid(), 0))]
 ";
+
+/// What keeps the model's code from changing files outside its own folder.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub enum FileGuard {
+    Landlock,
+    MountNamespace,
+    AnotherUser,
+    /// It cannot write in its own folder either.
+    Seccomp,
+    None,
+}
 
 /// What was found to be in force, by trial.
 #[derive(Clone, Serialize)]
@@ -75,6 +90,7 @@ pub struct Layers {
     pub python: String,
     pub landlock: bool,
     pub seccomp: bool,
+    pub files: FileGuard,
 }
 
 impl Layers {
@@ -82,13 +98,24 @@ impl Layers {
     pub fn gaps(&self) -> Option<String> {
         let gaps = [
             (
-                self.landlock,
-                "Landlock is unavailable, so the model's code could read and write your files, the expected answers included",
+                self.files != FileGuard::None,
+                "Landlock is unavailable and nothing can stand in for it, so the model's code could read and write your files",
             ),
             (self.seccomp, "seccomp is unavailable, so the model's code could use the network and start processes"),
         ];
         let gaps: Vec<&str> = gaps.into_iter().filter(|(held, _)| !held).map(|(_, gap)| gap).collect();
         (!gaps.is_empty()).then(|| gaps.join("; "))
+    }
+
+    pub fn in_words(&self) -> String {
+        let files = match self.files {
+            FileGuard::Landlock => "Landlock on",
+            FileGuard::MountNamespace => "a read-only mount namespace in place of Landlock",
+            FileGuard::AnotherUser => "another user in place of Landlock",
+            FileGuard::Seccomp => "no file may be written, for want of Landlock",
+            FileGuard::None => "Landlock off",
+        };
+        format!("{files}, seccomp {}", if self.seccomp { "on" } else { "off" })
     }
 }
 
@@ -107,20 +134,24 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn start(python: Arc<Python>, settings: &config::Sandbox, needs: Needs) -> Result<Self> {
         let scratch = Scratch::new()?;
-        let layers = Layers { python: python.version.clone(), landlock: false, seccomp: false };
-        // Servers are started now, while this process is small and cheap to fork. More start on demand.
-        let workers = (0..rayon::current_num_threads().min(WARM_WORKERS))
-            .map(|_| Worker::start(&python, settings, &needs, &scratch.path));
-        let mut sandbox = Self {
-            idle: Mutex::new(workers.collect::<Result<_>>()?),
-            scratch,
-            needs,
-            rehearsals: Mutex::default(),
-            python,
-            settings: settings.clone(),
-            layers,
-        };
-        (sandbox.layers.landlock, sandbox.layers.seccomp) = sandbox.probe()?;
+        let layers = Layers { python: python.version.clone(), landlock: false, seccomp: false, files: FileGuard::None };
+        let (idle, rehearsals) = Default::default();
+        let mut sandbox = Self { idle, scratch, needs, rehearsals, python, settings: settings.clone(), layers };
+        let mut guards = guard::file_guards()?.into_iter();
+        // A kernel that offers Landlock should start a server with it. The other ways may be forbidden.
+        loop {
+            let files = guards.next().unwrap_or(FileGuard::None);
+            match sandbox.try_with(files) {
+                Err(error) if matches!(files, FileGuard::Landlock | FileGuard::None) => return Err(error),
+                Ok(holds) if holds || files == FileGuard::None => break,
+                _ => {}
+            }
+        }
+        if sandbox.layers.files == FileGuard::Seccomp && sandbox.needs.builds {
+            let problem =
+                "`env.build` must write files, and without Landlock, user namespaces or root the sandbox allows none";
+            return Err(refusal(problem).into());
+        }
         match sandbox.layers.gaps() {
             Some(gaps) if !settings.allow_partial => {
                 Err(refusal(format!("the sandbox is incomplete on this system: {gaps}"))
@@ -131,13 +162,22 @@ impl Sandbox {
         }
     }
 
-    /// The canary's file is one that the server may read, so this tests the child's own layer.
-    fn probe(&self) -> Result<(bool, bool)> {
-        let path = self.scratch.path.join("canary");
-        std::fs::write(&path, "")?;
-        let inputs = [vec![Data::Text(path.to_string_lossy().into_owned())]];
-        match self.call_helper(CANARY, "canary", &inputs)?.remove(0) {
-            Ok(Data::List(held)) if held.len() == 2 => Ok((held[0] == Data::Bool(true), held[1] == Data::Bool(true))),
+    fn start_worker(&self) -> Result<Worker> {
+        Worker::start(&self.python, &self.settings, &self.needs, (&self.scratch.path, self.layers.files))
+    }
+
+    /// Starts servers that guard files in this way, and returns whether it holds.
+    fn try_with(&mut self, files: FileGuard) -> Result<bool> {
+        (self.layers.files, self.layers.landlock) = (files, files == FileGuard::Landlock);
+        // Servers are started now, while this process is small and cheap to fork. More start on demand.
+        let workers = (0..rayon::current_num_threads().min(WARM_WORKERS)).map(|_| self.start_worker());
+        self.idle = Mutex::new(workers.collect::<Result<_>>()?);
+        let path = self.scratch.path.join(format!("canary-{}", files as u8));
+        match self.call_helper(CANARY, "canary", &[vec![Data::Text(path.to_string_lossy().into_owned())]])?.remove(0) {
+            Ok(Data::List(held)) if held.len() == 2 => {
+                self.layers.seccomp = held[1] == Data::Bool(true);
+                Ok(held[0] == Data::Bool(true))
+            }
             other => bail!("the sandbox cannot run a trivial function: {other:?}"),
         }
     }
@@ -200,8 +240,7 @@ impl Sandbox {
     ) -> Result<(Execution, T)> {
         let idle = std::iter::from_fn(|| self.idle.lock().expect("no holder panics").pop())
             .find_map(|mut worker| worker.is_alive().then_some(worker));
-        let start = || Worker::start(&self.python, &self.settings, &self.needs, &self.scratch.path);
-        let (mut worker, mut execution) = (idle.map_or_else(start, Ok)?, Execution::default());
+        let (mut worker, mut execution) = (idle.map_or_else(|| self.start_worker(), Ok)?, Execution::default());
         let done = Shift::new(&mut worker, self.settings.memory_mb).and_then(|mut shift| {
             files.iter().try_for_each(|(name, text)| shift.worker.answers_room.write(name, text))?;
             let done = work(&mut shift, &mut execution);

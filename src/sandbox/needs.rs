@@ -21,6 +21,7 @@ pub enum Kind {
 #[derive(Default)]
 pub struct Needs {
     pub(super) kind: Kind,
+    pub(super) builds: bool,
     pub(super) for_answers: Vec<PathBuf>,
     pub(super) for_graders: Vec<PathBuf>,
 }
@@ -35,7 +36,8 @@ impl Needs {
             Environment::Stdio { toolchain, .. } => (Kind::Programs, installed(toolchain)?, vec![]),
             _ => (Kind::Calls, vec![], vec![]),
         };
-        Ok(Self { kind, for_answers, for_graders })
+        let builds = matches!(env, Environment::Stdio { toolchain, .. } if toolchain.build.is_some());
+        Ok(Self { kind, builds, for_answers, for_graders })
     }
 }
 

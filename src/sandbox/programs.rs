@@ -57,7 +57,7 @@ impl Sandbox {
             }
             let mut left = self.timeout();
             while let Some(Input { text, max_output_bytes }) = inputs.get(execution.results.len()) {
-                let file = || tempfile::tempfile_in(&shift.worker.answers_room.folder);
+                let file = || shift.worker.answers_room.unnamed_file();
                 let (stdin, mut stdout) = (file()?, file()?);
                 stdin.write_all_at(text.as_bytes(), 0)?;
                 let (role, work) = run

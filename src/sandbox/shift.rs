@@ -91,6 +91,7 @@ struct Job<'a, Work> {
     work: Work,
     role: Role,
     folder: &'a std::path::Path,
+    readable: &'a Option<Vec<std::path::PathBuf>>,
     nonce: &'a str,
     limits: BTreeMap<&'static str, u64>,
     descriptors: Vec<&'static str>,
@@ -153,7 +154,7 @@ impl<'a> Shift<'a> {
         work: impl Serialize,
         descriptors: &[(&'static str, BorrowedFd)],
     ) -> Result<Child> {
-        let Room { folder, ruleset } =
+        let Room { folder, ruleset, readable, .. } =
             if role == Role::Grader { &self.worker.graders_room } else { &self.worker.answers_room };
         let ruleset = ruleset.as_ref().map(|ruleset| ("ruleset", ruleset.as_fd()));
         let (names, attached): (_, Vec<_>) = descriptors.iter().copied().chain(ruleset).unzip();
@@ -167,7 +168,7 @@ impl<'a> Shift<'a> {
         drop(theirs);
 
         let nonce = format!("{:016x}", std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
-        let job = Job { work, role, folder, nonce: &nonce, limits: self.limits(role), descriptors: names };
+        let job = Job { work, role, folder, readable, nonce: &nonce, limits: self.limits(role), descriptors: names };
         stream.set_write_timeout(Some(PATIENCE))?;
         stream.write_all((serde_json::to_string(&job)? + "\n").as_bytes()).context("cannot hand over the job")?;
         let mut child = Child {

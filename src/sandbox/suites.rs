@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::execution::steady;
 use super::frames::{Failure, Reply};
 use super::shift::{Ending, Role, Shift};
+use super::worker::Room;
 use super::{Execution, HELPER_TIMEOUT, Sandbox, Submission};
 use crate::data::Data;
 
@@ -162,16 +163,27 @@ impl Sandbox {
         answer: Subject,
         allowance: Duration,
     ) -> Result<(Execution, Record)> {
-        self.execute(files, |shift, execution| {
+        self.execute(&[], |shift, execution| {
             let mut run = Run { sandbox: self, execution, record: Record::default(), left: self.timeout() + allowance };
             // A test that runs out of its own time takes its process with it, and the others start another.
-            while run.listen(shift, suite, files, answer)? {
+            while lay_out(&shift.worker.answers_room, suite, files, answer)
+                .and_then(|()| run.listen(shift, suite, files, answer))?
+            {
                 shift.kill_children()?;
-                files.iter().try_for_each(|(name, text)| shift.worker.answers_room.write(name, text))?;
+                shift.worker.answers_room.empty()?;
             }
             Ok(run.record)
         })
     }
+}
+
+/// Writes the files, the answer's module and the tests, as a user would for plain pytest.
+fn lay_out(room: &Room, suite: Suite, files: &[(String, String)], answer: Subject) -> Result<()> {
+    files.iter().try_for_each(|(name, text)| room.write(name, text))?;
+    let stem = suite.module.replace('.', "/");
+    let module = format!("{stem}{}.py", if room.folder.join(&stem).is_dir() { "/__init__" } else { "" });
+    room.write(&module, if let Subject::Code(code) = answer { code } else { "" })?;
+    room.write(&format!("test_{}.py", stem.rsplit('/').next().unwrap_or_default()), suite.source)
 }
 
 struct Run<'a> {

@@ -6,14 +6,20 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::FileGuard;
+
+pub fn file_guards() -> Result<Vec<FileGuard>> {
+    Ok(Vec::new())
+}
+
 pub fn ruleset(_: &[PathBuf], _: &Path) -> Result<Option<OwnedFd>> {
     Ok(None)
 }
 
-pub fn child_filters(_: super::shift::Role) -> Result<Vec<String>> {
+pub fn child_filters(_: super::shift::Role, _: FileGuard) -> Result<Vec<String>> {
     Ok(Vec::new())
 }
 
-pub fn confine_server(_: &mut Command, _: &[PathBuf], _: &Path) -> Result<()> {
+pub fn confine_server(_: &mut Command, _: &[PathBuf], _: &Path, _: FileGuard) -> Result<()> {
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! One fork server, with the folders that its children work in.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{chown, fchown};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -14,12 +16,15 @@ use serde_json::json;
 use super::needs::Kind;
 use super::python::Python;
 use super::shift::Role;
-use super::{Needs, guard};
+use super::{FileGuard, Needs, guard};
 use crate::config;
 use crate::error::SandboxFailed;
 
 /// How long the server may take to start, fork or reap. None of it counts against a completion.
 pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// The user and group of a server that is kept from files as another user.
+pub const OTHER_USER: u32 = 65533;
 
 macro_rules! modules {
     ($($name:literal),*) => { vec![$(($name, include_str!(concat!("guest/", $name, ".py")))),*] };
@@ -35,7 +40,7 @@ fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
         Kind::Grading => modules!["runner_stand_in", "runner_proxy", "runner_grader"],
         Kind::Programs => modules!["runner_program"],
     };
-    [modules!["runner_answer", "runner_cheats", "runner_equality", "runner_calls"], further].concat()
+    [modules!["runner_paths", "runner_answer", "runner_cheats", "runner_equality", "runner_calls"], further].concat()
 }
 
 const ENVIRONMENT: [(&str, &str); 8] = [
@@ -54,21 +59,38 @@ const ENVIRONMENT: [(&str, &str); 8] = [
 pub struct Room {
     pub folder: PathBuf,
     pub ruleset: Option<OwnedFd>,
+    /// What Python code may read beside the folder, where only an audit hook can hold it to that.
+    pub readable: Option<Vec<PathBuf>>,
+    /// Who must own what is put there, if not this process's user.
+    owner: Option<u32>,
 }
 
 impl Room {
-    fn new(folder: PathBuf, readable: &[PathBuf]) -> Result<Self> {
+    fn new(folder: PathBuf, readable: &[PathBuf], files: FileGuard) -> Result<Self> {
         std::fs::create_dir(&folder).context("cannot create a scratch folder for the sandbox")?;
-        Ok(Self { ruleset: guard::ruleset(readable, &folder)?, folder })
+        let owner = (files == FileGuard::AnotherUser).then_some(OTHER_USER);
+        owner.iter().try_for_each(|_| chown(&folder, owner, owner))?;
+        let hooked = (!matches!(files, FileGuard::Landlock | FileGuard::None)).then(|| readable.to_vec());
+        Ok(Self { ruleset: guard::ruleset(readable, &folder)?, readable: hooked, owner, folder })
     }
 
+    /// A file without a name, which a child may still open again through its descriptor.
+    pub fn unnamed_file(&self) -> Result<File> {
+        let file = tempfile::tempfile_in(&self.folder)?;
+        self.owner.iter().try_for_each(|_| fchown(&file, self.owner, self.owner))?;
+        Ok(file)
+    }
+
+    /// Only for a folder that no child has used since it was emptied, since code could have left links there.
     pub fn write(&self, name: &str, text: &str) -> Result<()> {
         let path = self.folder.join(name);
+        let mut made = path.ancestors().take_while(|part| self.owner.is_some() && *part != self.folder);
         (std::fs::create_dir_all(path.with_file_name("")).and_then(|()| std::fs::write(&path, text)))
+            .and_then(|()| made.try_for_each(|part| chown(part, self.owner, self.owner)))
             .with_context(|| format!("cannot write {name} for the sandbox"))
     }
 
-    fn empty(&self) -> std::io::Result<()> {
+    pub fn empty(&self) -> std::io::Result<()> {
         std::fs::read_dir(&self.folder)?.try_for_each(|entry| {
             let entry = entry?;
             if entry.file_type()?.is_dir() {
@@ -90,12 +112,17 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(python: &Python, settings: &config::Sandbox, needs: &Needs, scratch: &Path) -> Result<Self> {
+    pub fn start(
+        python: &Python,
+        settings: &config::Sandbox,
+        needs: &Needs,
+        (scratch, files): (&Path, FileGuard),
+    ) -> Result<Self> {
         let home = tempfile::tempdir_in(scratch).context("cannot create a scratch folder for the sandbox")?.keep();
         let for_answers = [&python.readable[..], &needs.for_answers].concat();
         let for_graders = [&for_answers[..], &needs.for_graders].concat();
         let (answers_room, graders_room) =
-            (Room::new(home.join("work"), &for_answers)?, Room::new(home.join("grader"), &for_graders)?);
+            (Room::new(home.join("work"), &for_answers, files)?, Room::new(home.join("grader"), &for_graders, files)?);
 
         let (mut control, theirs) = UnixStream::pair()?;
         control.set_read_timeout(Some(PATIENCE))?;
@@ -106,14 +133,14 @@ impl Worker {
         command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|paths| ("LD_LIBRARY_PATH", paths)));
         // A group of its own keeps Ctrl-C away from it.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped()).process_group(0);
-        guard::confine_server(&mut command, &for_graders, scratch)?;
+        guard::confine_server(&mut command, &for_graders, &home, files)?;
         let server = command.spawn().with_context(|| format!("cannot start {}", python.executable.display()))?;
         drop(command);
 
         let packages =
             Vec::from_iter(settings.requirements.iter().filter_map(|line| super::requirements::module_name(line)));
         let modules = modules(needs.kind, python.has_pytest);
-        let filters = Role::ALL.into_iter().map(|role| Ok((role, guard::child_filters(role)?)));
+        let filters = Role::ALL.into_iter().map(|role| Ok((role, guard::child_filters(role, files)?)));
         let filters = filters.collect::<Result<std::collections::BTreeMap<_, _>>>()?;
         let arguments = json!({
             "filters": filters, "modules": modules, "packages": packages, "preload": settings.preload,

@@ -61,13 +61,24 @@ fn delete(folder: &Path) -> io::Result<()> {
 
 /// Gives `to` the files of `from`, sharing their storage where the file system has hard links.
 pub fn link_folder(from: &Path, to: &Path) -> Result<()> {
+    mirror(from, to, &|source, target| fs::hard_link(source, target).or_else(|_| fs::copy(source, target).map(drop)))
+}
+
+/// Gives `to` files of its own, so that editing one folder cannot harm the other.
+pub fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    mirror(from, to, &|source, target| fs::copy(source, target).and_then(|_| File::open(target)?.sync_data()))
+}
+
+fn mirror(from: &Path, to: &Path, file: &dyn Fn(&Path, &Path) -> io::Result<()>) -> Result<()> {
     fs::create_dir_all(to).with_context(cannot_write(to))?;
     for entry in fs::read_dir(from).with_context(|| format!("cannot read {}", from.display()))? {
         let entry = entry?;
         let (source, target) = (entry.path(), to.join(entry.file_name()));
-        fs::hard_link(&source, &target)
-            .or_else(|_| fs::copy(&source, &target).map(drop))
-            .with_context(cannot_write(&target))?;
+        if source.is_dir() {
+            mirror(&source, &target, file)?
+        } else {
+            file(&source, &target).with_context(cannot_write(&target))?
+        }
     }
     Ok(())
 }

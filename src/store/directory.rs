@@ -2,9 +2,10 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -117,6 +118,17 @@ impl RunFiles {
         serde_json::from_str(&text).map_err(damaged)
     }
 
+    /// Refuses logs that lack rows which a checkpoint counts on.
+    pub fn check_logs(&self, lengths: LogLengths) -> Result<(), Refusal> {
+        let mut logs = LOGS.iter().map(|name| self.root.join(name)).zip(lengths.0);
+        match logs.find(|(path, length)| path.metadata().map_or(0, |metadata| metadata.len()) < *length) {
+            Some((path, _)) => {
+                Err(refusal(format!("{} is shorter than it was when the checkpoint was saved", path.display())))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Refuses a folder that has anything in it, apart from what a run leaves if it is killed at once.
     pub fn ensure_unused(&self) -> Result<(), Refusal> {
         let leftovers = [LOCK, ".experiment.toml.partial", "experiment.toml", ".plan.json.partial"].map(Into::into);
@@ -143,9 +155,26 @@ pub fn plain_name(text: &str, bytes: usize) -> String {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct LogLengths([u64; 2]);
 
+/// Tells the directory that a process has locked from another that has taken its name since.
+#[derive(Clone)]
+pub struct Claim {
+    root: PathBuf,
+    /// The lock file's device and inode, which no other file gets while the lock is open.
+    lock: (u64, u64),
+}
+
+impl Claim {
+    pub fn check(&self) -> Result<()> {
+        let holds = self.root.join(LOCK).metadata().is_ok_and(|lock| (lock.dev(), lock.ino()) == self.lock);
+        ensure!(holds, "{} was removed or replaced while the run was writing to it", self.root.display());
+        Ok(())
+    }
+}
+
 /// A run directory that this process alone may write to.
 pub struct RunDir {
     pub files: RunFiles,
+    pub claim: Claim,
     /// The system releases the lock when its owner dies.
     _lock: File,
 }
@@ -161,7 +190,11 @@ impl RunDir {
             lock.try_lock()
         };
         match lock.try_lock().or_else(again) {
-            Ok(()) => Ok(Self { files, _lock: lock }),
+            Ok(()) => {
+                let claim =
+                    lock.metadata().map(|lock| Claim { root: files.root.clone(), lock: (lock.dev(), lock.ino()) })?;
+                Ok(Self { files, claim, _lock: lock })
+            }
             Err(TryLockError::WouldBlock) => {
                 Err(refusal(format!("{} is in use by another process", files.root.display())).into())
             }
@@ -206,6 +239,7 @@ impl RunDir {
     }
 
     fn with_log<T>(&self, name: &str, action: impl FnOnce(File) -> std::io::Result<T>) -> Result<T> {
+        self.claim.check()?;
         let path = self.files.root.join(name);
         File::options()
             .append(true)
@@ -219,17 +253,6 @@ impl RunDir {
     pub fn sync_logs(&self) -> Result<LogLengths> {
         let [metrics, episodes] = LOGS.map(|name| self.with_log(name, |file| file.sync_data().and(file.metadata())));
         Ok(LogLengths([metrics?.len(), episodes?.len()]))
-    }
-
-    /// Refuses logs that lack rows which a checkpoint counts on.
-    pub fn check_logs(&self, lengths: LogLengths) -> Result<(), Refusal> {
-        let mut logs = LOGS.iter().map(|name| self.files.root.join(name)).zip(lengths.0);
-        match logs.find(|(path, length)| path.metadata().map_or(0, |metadata| metadata.len()) < *length) {
-            Some((path, _)) => {
-                Err(refusal(format!("{} is shorter than it was when the checkpoint was saved", path.display())))
-            }
-            None => Ok(()),
-        }
     }
 
     /// Drops the rows that were logged after a checkpoint.

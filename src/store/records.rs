@@ -65,6 +65,9 @@ pub struct Summary {
     pub steps: usize,
     /// Episodes that could not be scored, in training and evaluation.
     pub errors: usize,
+    /// Tasks that failed the audit, and were neither trained on nor evaluated.
+    #[serde(default)]
+    pub left_out: usize,
     /// Time spent training and evaluating, without what a resume had to redo.
     pub elapsed_secs: f64,
     /// The most memory that the training process had resident. Null except on Linux.
@@ -127,8 +130,11 @@ pub struct SuiteResult {
     pub tally: Tally,
     /// Tasks evaluated.
     pub tasks: usize,
-    /// Episodes that could not be scored. They count in no other figure.
+    /// Episodes that could not be scored. They count as unsolved, and in a mean as its lowest value or 0, if that is lower.
     pub errors: usize,
+    /// False in results of the first release, whose other figures leave those episodes out.
+    #[serde(default)]
+    pub counts_errors: bool,
     /// Episodes solved at once, within two turns, and so on up to `max_turns`.
     pub solved_within: Vec<usize>,
     /// Tokens per completion.
@@ -145,14 +151,14 @@ pub struct SuiteResult {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Tally {
-    /// Episodes scored: one per task, unless the suite has `num_generations`.
+    /// Episodes: one per task, unless the suite has `num_generations`.
     pub count: usize,
     /// Episodes solved.
     pub solved: usize,
-    /// `solved / count`
-    pub solve_rate: f64,
+    /// `solved / count`. Null where nothing says what solved is.
+    pub solve_rate: Option<f64>,
     /// Wilson's 95% interval, widened where episodes of one task or one `holdout_by` value agree.
-    pub solve_rate_interval: [f64; 2],
+    pub solve_rate_interval: Option<[f64; 2]>,
     /// Over the episodes that have a reward.
     pub mean_reward: Option<f64>,
 }
@@ -180,8 +186,9 @@ impl SuiteResult {
 
     /// Every figure under a flat name, as `metrics.jsonl` and `eval.metric` have them.
     pub fn figures(&self) -> Metrics {
-        let Tally { count, solved, solve_rate, solve_rate_interval: [low, high], mean_reward } = self.tally;
-        let at_once = self.solved_within.first().map(|solved| *solved as f64 / count as f64);
+        let Tally { count, solved, solve_rate, solve_rate_interval, mean_reward } = self.tally;
+        let [low, high] = [0, 1].map(|end| solve_rate_interval.map(|interval| interval[end]));
+        let at_once = solve_rate.and(self.solved_within.first()).map(|solved| *solved as f64 / count as f64);
         let values = json!([
             count,
             solved,

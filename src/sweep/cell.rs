@@ -1,12 +1,14 @@
 //! Plans one cell, and decides what makes it that cell.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use toml::Table;
 
-use crate::config::{BeforeRun, Cell, Device, Experiment, Export, Log, Source};
+use crate::config::{BeforeRun, Cell, Device, Environment, Experiment, Export, Log, Source};
 use crate::plan::{Options, Plan, Purpose};
 use crate::progress::Progress;
 use crate::store::plain_name;
@@ -19,6 +21,8 @@ pub struct Planned {
     pub label: String,
     /// A hash of the resolved settings.
     pub id: String,
+    /// The id that the first release gave it, under which a sweep's folder may have it already.
+    pub first_id: String,
     /// Starts the name of its run directory.
     pub stem: String,
     pub steps: usize,
@@ -39,6 +43,8 @@ pub struct Planner {
     pub base: PathBuf,
     pub smoke: bool,
     pub for_profile: bool,
+    /// The hash of each local model or adapter, by its folder.
+    pub weights: Mutex<HashMap<String, String>>,
 }
 
 impl Planner {
@@ -54,6 +60,7 @@ impl Planner {
         let may_audit = cell.loaded.experiment.check.before_run == BeforeRun::Refuse;
         let options =
             Options { smoke: self.smoke, for_profile: self.for_profile, may_audit, ..Options::new(Purpose::Train) };
+        let varies_tests = cell.swept.iter().any(|(key, _)| key.split('.').next() == Some("env"));
         let plan = Plan::new(cell.loaded, options, progress)?;
         crate::pipeline::check_push(&plan)?;
 
@@ -62,7 +69,12 @@ impl Planner {
             plan.settings()?.into_iter().filter(|(key, _, origin)| origin == "planner" && depends_on_machine(key));
         chosen.for_each(|(key, ..)| remove(&mut table, &key));
         let mut experiment: Experiment = table.try_into()?;
-        let id = self.identify(experiment.clone(), &plan)?;
+        let (id, first_id) =
+            (self.identify(experiment.clone(), &plan)?, self.identify_by_paths(experiment.clone(), &plan)?);
+        // Tests or graders that are compared must see the same tasks, so each cell's audit only reports.
+        if varies_tests && !plan.loaded.origins.is_written("check.before_run") {
+            experiment.check.before_run = BeforeRun::Warn;
+        }
         if let Some(repository) = &mut experiment.export.push {
             *repository += &format!("-{id}");
         }
@@ -78,6 +90,7 @@ impl Planner {
         let planned = Planned {
             label,
             id,
+            first_id,
             stem,
             steps: plan.total_steps(),
             peak_memory_bytes: plan.estimate.peak_memory_bytes,
@@ -91,22 +104,46 @@ impl Planner {
     }
 
     /// Hashes what decides the result, and not how it was spelt or where the project lies.
+    fn identify(&self, experiment: Experiment, plan: &Plan) -> Result<String> {
+        let mut experiment = experiment.in_one_spelling().without_folders();
+        if let Environment::Command { program, .. } = &mut experiment.env {
+            program.folder.clear();
+        }
+        let names =
+            experiment.model.iter_mut().flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter));
+        for name in names.filter(|name| name.starts_with('/')) {
+            let mut known = self.weights.lock().expect("no holder panics");
+            let hash = known.get(name).cloned().map_or_else(|| hash_model(Path::new(name)), Ok)?;
+            known.insert(std::mem::replace(name, hash.clone()), hash);
+        }
+        Self::hash(experiment, plan, (!plan.scripts.is_empty()).then(|| json!(plan.scripts)))
+    }
+
+    fn identify_by_paths(&self, mut experiment: Experiment, plan: &Plan) -> Result<String> {
+        experiment.paths_mut().into_iter().for_each(|(_, path)| *path = self.relative(path));
+        let names =
+            experiment.model.iter_mut().flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter));
+        names.for_each(|name| *name = self.relative(Path::new(name)).to_string_lossy().into_owned());
+        if experiment.check.before_run == BeforeRun::Off {
+            experiment.check.before_run = BeforeRun::default();
+        }
+        Self::hash(experiment, plan, None)
+    }
+
     /// Defaults are left out, so that a release which adds a key leaves every cell the same.
-    fn identify(&self, mut experiment: Experiment, plan: &Plan) -> Result<String> {
+    fn hash(mut experiment: Experiment, plan: &Plan, scripts: Option<Value>) -> Result<String> {
         (experiment.name, experiment.export) = (String::new(), Export::default());
         experiment.log = Log { token_ids: experiment.log.token_ids, ..Log::default() };
-        for (key, path) in experiment.paths_mut() {
-            *path = if key.starts_with("tasks.") { PathBuf::new() } else { self.relative(path) };
-        }
+        experiment
+            .paths_mut()
+            .into_iter()
+            .filter(|(key, _)| key.starts_with("tasks."))
+            .for_each(|(_, path)| path.clear());
         for source in experiment.tasks.values_mut() {
             if let Source::Inline { rows, .. } = source {
                 rows.clear();
             }
         }
-        let names =
-            experiment.model.iter_mut().flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter));
-        names.for_each(|name| *name = self.relative(Path::new(name)).to_string_lossy().into_owned());
-
         let (whole, mut table) = (serde_json::to_value(&experiment)?, Table::try_from(&experiment)?);
         let means_the_same = |table: &Table| {
             let experiment = table.clone().try_into::<Experiment>().ok();
@@ -122,7 +159,7 @@ impl Planner {
             }
         }
         let hashes = Value::from_iter(plan.sources.iter().map(|(name, source)| (name.clone(), source.hash.clone())));
-        let mut identity = json!([table, hashes]);
+        let mut identity = Value::from_iter([json!(table), hashes].into_iter().chain(scripts));
         identity.sort_all_objects();
         Ok(blake3::hash(identity.to_string().as_bytes()).to_hex()[..ID_DIGITS].to_owned())
     }
@@ -131,6 +168,20 @@ impl Planner {
         let real = path.canonicalize().ok().filter(|_| path.is_absolute());
         real.and_then(|real| pathdiff::diff_paths(real, &self.base)).unwrap_or_else(|| path.to_owned())
     }
+}
+
+/// Of the files in a model's or an adapter's folder that loading it can read.
+fn hash_model(folder: &Path) -> Result<String> {
+    let mut files = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.extension().is_some_and(|ending| ["safetensors", "json", "jinja"].iter().any(|one| ending == *one))
+    });
+    files.sort();
+    let mut hash = blake3::Hasher::new();
+    for file in files {
+        hash.update_reader(std::fs::File::open(file)?)?;
+    }
+    Ok(hash.finalize().to_string())
 }
 
 /// Whether the planner's choice for the key is left to the machine that runs the cell.

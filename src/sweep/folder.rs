@@ -47,7 +47,11 @@ impl Folder {
         let known: HashMap<String, String> =
             names.filter_map(|name| Some((name.rsplit_once('-')?.1.to_owned(), name))).collect();
         let slot = |cell: &Planned| Slot {
-            name: known.get(&cell.id).cloned().unwrap_or_else(|| format!("{}-{}", cell.stem, cell.id)),
+            name: known
+                .get(&cell.id)
+                .or(known.get(&cell.first_id))
+                .cloned()
+                .unwrap_or_else(|| format!("{}-{}", cell.stem, cell.id)),
             label: cell.label.clone(),
             root: self.root.clone(),
             profile: None,

@@ -84,8 +84,12 @@ impl Sweep {
         let trackers = cells.iter().flat_map(|cell| cell.loaded.experiment.log.report_to.clone());
         let trackers = trackers.filter(|_| !options.smoke).collect();
         let for_profile = is_remote && overrides.profile.is_some() || options.dry_run && is_named;
-        let planner =
-            cell::Planner { base: file.canonicalize()?.with_file_name(""), smoke: options.smoke, for_profile };
+        let planner = cell::Planner {
+            base: file.canonicalize()?.with_file_name(""),
+            smoke: options.smoke,
+            for_profile,
+            weights: Default::default(),
+        };
 
         let (inner, mut planned): (Progress, Vec<Planned>) = (Arc::new(Inner(progress.clone())), Vec::new());
         progress.begin("plan", Unit::Tasks, 0, cells.len() as u64);

@@ -33,6 +33,10 @@ pub struct Task {
     pub source: String,
     /// Tasks of one family fall on the same side of the split, whatever their source.
     pub family: String,
+    /// Whether `family` is its `holdout_by` value.
+    pub is_grouped: bool,
+    /// The fields that a server's reset gave it.
+    pub observed: Arc<[String]>,
     /// The row's fields, and `id` if it has none.
     pub fields: Value,
     /// Its id and where it was written, for messages.
@@ -82,8 +86,17 @@ pub struct TaskSet {
 
 /// Where `text` falls in `[0, 1)`. It is the same in every version, since it decides what is held out.
 fn lot(text: &str) -> f64 {
-    let bits = u64::from_be_bytes(blake3::hash(text.as_bytes()).as_bytes().as_chunks().0[0]);
-    (bits >> 11) as f64 / (1u64 << 53) as f64
+    (short_hash(text) >> 11) as f64 / (1u64 << 53) as f64
+}
+
+pub fn short_hash(text: &str) -> u64 {
+    u64::from_be_bytes(blake3::hash(text.as_bytes()).as_bytes().as_chunks().0[0])
+}
+
+/// The same for a row in any format, with its fields in any order.
+pub fn content_hash(fields: &Fields) -> u64 {
+    let sorted = BTreeMap::from_iter(fields.iter().filter(|(_, value)| **value != Data::Null));
+    short_hash(&serde_json::to_string(&sorted).expect("plain data"))
 }
 
 /// Keeps at most `limit` items, picked by a hash of their task's id.
@@ -117,14 +130,52 @@ impl TaskSet {
 
         let held_out: HashSet<String> =
             tasks.iter().filter(|task| task.held_out).map(|task| task.family.clone()).collect();
-        let place = |task: Task| {
-            let (held_out, record) =
-                (held_out.contains(&task.family), sources.get_mut(&task.source).expect("inserted above"));
-            *(if held_out { &mut record.holdout } else { &mut record.train }) += 1;
-            Arc::new(Task { held_out, ..task })
+        let mut set = Self {
+            tasks: tasks.into_iter().map(Arc::new).collect(),
+            sources,
+            known_fields: Data::Map(known).to_value(),
         };
-        let tasks = tasks.into_iter().map(place).collect();
-        Ok(Self { tasks, sources, known_fields: Data::Map(known).to_value() })
+        set.split_anew(|_, task| held_out.contains(&task.family));
+        Ok(set)
+    }
+
+    /// `is_held_out` is given each task with its index.
+    pub fn split_anew(&mut self, is_held_out: impl Fn(usize, &Task) -> bool) {
+        self.sources.values_mut().for_each(|source| (source.train, source.holdout) = (0, 0));
+        for (index, task) in self.tasks.iter_mut().enumerate() {
+            let (held_out, source) =
+                (is_held_out(index, task), self.sources.get_mut(&task.source).expect("its source"));
+            *(if held_out { &mut source.holdout } else { &mut source.train }) += 1;
+            if held_out != task.held_out {
+                Arc::make_mut(task).held_out = held_out;
+            }
+        }
+    }
+
+    /// Puts tasks with equal prompts on one side, with their families. That is the side of the first of them, so the share
+    /// stays as asked; but a source that is held out whole keeps all of its tasks.
+    pub fn join_equal_prompts(&mut self, prompts: &[u64], is_whole: impl Fn(&str) -> bool) {
+        fn first_of(links: &mut [usize], mut index: usize) -> usize {
+            while links[index] != index {
+                (links[index], index) = (links[links[index]], links[index]);
+            }
+            index
+        }
+        if self.tasks.iter().all(|task| !task.held_out) {
+            return;
+        }
+        let (mut links, mut by_prompt, mut by_family) =
+            (Vec::from_iter(0..self.tasks.len()), HashMap::new(), HashMap::new());
+        for (index, (task, prompt)) in self.tasks.iter().zip(prompts).enumerate() {
+            for other in [*by_prompt.entry(prompt).or_insert(index), *by_family.entry(&task.family).or_insert(index)] {
+                let (one, other) = (first_of(&mut links, index), first_of(&mut links, other));
+                links[one.max(other)] = one.min(other);
+            }
+        }
+        let firsts = Vec::from_iter((0..links.len()).map(|index| first_of(&mut links, index)));
+        let mut sides = Vec::from_iter(self.tasks.iter().map(|task| task.held_out));
+        self.tasks.iter().zip(&firsts).for_each(|(task, first)| sides[*first] |= is_whole(&task.source));
+        self.split_anew(|index, _| sides[firsts[index]]);
     }
 
     /// Compiles a template over `task` alone, and refuses a name in it that no task has.

@@ -34,6 +34,15 @@ impl Prompter {
         }
     }
 
+    /// Equal for tasks whose prompts differ in white space at most.
+    pub fn hash(&self, task: &Task) -> Result<u64, Refusal> {
+        let texts = match self.render(task)? {
+            PromptText::Raw(text) => vec![text],
+            PromptText::Chat(messages) => messages.into_iter().map(|(_, content)| content).collect(),
+        };
+        Ok(super::short_hash(&Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ")))
+    }
+
     pub fn render(&self, task: &Task) -> Result<PromptText, Refusal> {
         let message = |(role, template): &(&'static str, Template)| Ok((*role, template.render(&task.scope())?));
         match self {

@@ -57,7 +57,8 @@ impl<'a> Remote<'a> {
         };
         let (observation, own) = (lasting(play(&[])?.remove(0)), row.data());
         let new = observation.iter().filter(|(name, _)| !own.contains_key(*name));
-        let mut task = row.with(new.map(|(name, value)| (name.as_str(), value.clone())));
+        let mut task = row.with(new.clone().map(|(name, value)| (name.as_str(), value.clone())));
+        task.observed = new.map(|(name, _)| name.clone()).collect();
 
         for (name, times, action) in &self.setup {
             let render = |time: usize| {

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::generate::{self, Trial};
 use super::remote::Remote;
-use super::{Task, files, lot};
+use super::{Task, content_hash, files, lot};
 use crate::config::{Count, Loaded, Source, SourceOptions};
 use crate::data::{self, Data, Fields, Rows};
 use crate::error::{Refusal, refusal};
@@ -121,6 +121,8 @@ impl Reader<'_> {
                 .ok_or_else(|| problem().suggest(field, fields.keys()))
         };
         let id = options.id_field.as_ref().map(|field| named(field, "id_field")).transpose()?.or(fields.get("id"));
+        let is_split = options.holdout > 0.0 && options.holdout < 1.0;
+        let is_split_by_content = id.is_none() && is_split && !self.loaded.splits_by_position;
         let id = match id.map(|id| id.as_name().ok_or(id)) {
             Some(Ok(id)) => id.to_owned(),
             Some(Err(other)) => {
@@ -129,7 +131,8 @@ impl Reader<'_> {
             None => format!("{}:{number}", self.name),
         };
         let shared = options.holdout_by.as_ref().map(|field| named(field, "holdout_by")).transpose()?;
-        let family = shared.map_or(id.clone(), Data::label);
+        let alone = || if is_split_by_content { format!("{:016x}", content_hash(&fields)) } else { id.clone() };
+        let (family, is_grouped) = (shared.map_or_else(alone, Data::label), shared.is_some());
         fields.entry("id".into()).or_insert(Data::Text(id.clone()));
         Ok(Task {
             subject: format!("task `{id}` ({place})"),
@@ -137,6 +140,8 @@ impl Reader<'_> {
             source: self.name.to_owned(),
             held_out: lot(&family) < options.holdout,
             family,
+            is_grouped,
+            observed: Default::default(),
             fields: Data::Map(fields).to_value(),
             repeat: 1,
         })
@@ -223,7 +228,7 @@ impl Reader<'_> {
 
 impl Task {
     /// A copy with more fields, which replace any of the same name.
-    pub(super) fn with<'a>(&self, more: impl IntoIterator<Item = (&'a str, Data)>) -> Self {
+    pub fn with<'a>(&self, more: impl IntoIterator<Item = (&'a str, Data)>) -> Self {
         let mut fields = self.data();
         fields.extend(more.into_iter().map(|(name, value)| (name.to_owned(), value)));
         Self { fields: Data::Map(fields).to_value(), ..self.clone() }

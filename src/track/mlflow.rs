@@ -9,13 +9,16 @@ use reqwest::Url;
 use reqwest::blocking::{Client, RequestBuilder};
 use serde_json::{Value, json};
 
-use super::{About, Row, Sink, seconds_since_epoch};
+use super::{About, Row, Sink, seconds_since_epoch, variable};
 use crate::data::{excerpt, unquoted};
 use crate::error::{Refusal, refusal};
 use crate::store::{Status, write_file};
 
 const ADDRESS: &str = "MLFLOW_TRACKING_URI";
 const TIMEOUT: Duration = Duration::from_secs(15);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+/// The pauses before a request that the server was too busy for is sent again, unless it names its own.
+const PAUSES_MS: [u64; 4] = [250, 1000, 2000, 4000];
 /// The server's limits on one request, and on a name and a value.
 const MAX_METRICS: usize = 1000;
 const MAX_PARAMS: usize = 100;
@@ -24,7 +27,22 @@ const MAX_VALUE_CHARS: usize = 5000;
 
 const MAX_REPLY_BYTES: u64 = 16 << 20;
 
-pub fn address() -> Result<Url, Refusal> {
+/// Refuses a missing address, and credentials that the server turns down. A server that is down passes.
+pub fn check() -> Result<(), Refusal> {
+    let server =
+        Server::new(address()?, CHECK_TIMEOUT).map_err(|error| refusal(format!("cannot use MLflow: {error:#}")))?;
+    let mut url = server.url("experiments/search");
+    url.set_query(Some("max_results=1"));
+    match Server::send_once(server.client.get(url)).map_err(|error| error.downcast::<Rejected>()) {
+        Err(Ok(Rejected { status: 401, .. })) => {
+            Err(refusal(format!("the server at {ADDRESS} wants other credentials"))
+                .help("set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn address() -> Result<Url, Refusal> {
     let url = std::env::var(ADDRESS).ok().and_then(|text| Url::parse(text.trim()).ok());
     url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or_else(|| {
         refusal(format!("`log.report_to` has `mlflow`, and {ADDRESS} is not the http or https address of a server"))
@@ -38,6 +56,7 @@ struct Rejected {
     status: u16,
     code: String,
     message: String,
+    retry_after: Option<Duration>,
 }
 
 fn has_code(error: &anyhow::Error, code: &str) -> bool {
@@ -50,6 +69,19 @@ struct Server {
 }
 
 impl Server {
+    fn new(address: Url, timeout: Duration) -> Result<Self> {
+        let is_insecure =
+            variable("MLFLOW_TRACKING_INSECURE_TLS").is_some_and(|on| on == "1" || on.eq_ignore_ascii_case("true"));
+        let mut client = Client::builder().timeout(timeout).danger_accept_invalid_certs(is_insecure);
+        if let Some(path) = variable("MLFLOW_TRACKING_SERVER_CERT_PATH") {
+            let bundle = std::fs::read(&path).with_context(|| format!("cannot read {path}"))?;
+            client = reqwest::Certificate::from_pem_bundle(&bundle)?
+                .into_iter()
+                .fold(client, |client, one| client.add_root_certificate(one));
+        }
+        Ok(Self { client: client.build()?, address })
+    }
+
     fn url(&self, route: &str) -> Url {
         let mut url = self.address.clone();
         url.set_path(&format!("{}/api/2.0/mlflow/{route}", self.address.path().trim_end_matches('/')));
@@ -67,15 +99,28 @@ impl Server {
     }
 
     fn send(request: RequestBuilder) -> Result<Value> {
-        let variable =
-            |name: &str| std::env::var(format!("MLFLOW_TRACKING_{name}")).ok().filter(|value| !value.is_empty());
-        let request = match (variable("USERNAME"), variable("TOKEN")) {
-            (Some(user), _) => request.basic_auth(user, variable("PASSWORD")),
+        for pause in PAUSES_MS.map(Duration::from_millis) {
+            let result = Self::send_once(request.try_clone().expect("its body is in memory"));
+            match result.as_ref().map_err(|error| error.downcast_ref()) {
+                Err(Some(&Rejected { status: 408 | 429 | 502..=504, retry_after, .. })) => {
+                    std::thread::sleep(retry_after.unwrap_or(pause).min(TIMEOUT))
+                }
+                _ => return result,
+            }
+        }
+        Self::send_once(request)
+    }
+
+    fn send_once(request: RequestBuilder) -> Result<Value> {
+        let variable = |name: &str| variable(&format!("MLFLOW_TRACKING_{name}"));
+        let request = match (variable("USERNAME").zip(variable("PASSWORD")), variable("TOKEN")) {
+            (Some((user, password)), _) => request.basic_auth(user, Some(password)),
             (None, Some(token)) => request.bearer_auth(token),
             (None, None) => request,
         };
         // The address may hold a password.
         let response = request.send().map_err(|error| anyhow!(error.without_url()))?;
+        let retry_after = response.headers().get("retry-after").and_then(|secs| secs.to_str().ok()?.parse().ok());
         let (status, body) = (
             response.status(),
             serde_json::from_reader::<_, Value>(BufReader::new(response.take(MAX_REPLY_BYTES))).unwrap_or_default(),
@@ -87,8 +132,13 @@ impl Server {
         let text = |name: &str| {
             body[name].as_str().filter(|_| ![401, 403].contains(&status.as_u16())).unwrap_or("").to_owned()
         };
-        Err(Rejected { status: status.as_u16(), code: text("error_code"), message: excerpt(&text("message"), 300) }
-            .into())
+        Err(Rejected {
+            status: status.as_u16(),
+            code: text("error_code"),
+            message: excerpt(&text("message"), 300),
+            retry_after: retry_after.map(Duration::from_secs),
+        }
+        .into())
     }
 
     fn experiment(&self, name: &str) -> Result<Value> {
@@ -128,16 +178,20 @@ pub struct Run {
 
 impl Run {
     pub fn open(about: &About) -> Result<Self> {
-        let server = Server { client: Client::builder().timeout(TIMEOUT).build()?, address: address()? };
+        let server = Server::new(address()?, TIMEOUT)?;
         let saved = about.file("mlflow.id")?;
-        let (id, known) = match std::fs::read_to_string(&saved) {
-            Ok(id) => {
+        let (id, known) = match std::fs::read_to_string(&saved).ok().or(variable("MLFLOW_RUN_ID")) {
+            Some(id) => {
+                write_file(&saved, id.as_bytes())?;
                 let run = server.get("runs/get", ("run_id", &id))?;
                 server.post("runs/update", json!({"run_id": id, "status": "RUNNING", "run_name": about.run_name}))?;
                 (id, run["run"]["data"]["params"].as_array().cloned().unwrap_or_default())
             }
-            Err(_) => {
-                let experiment = server.experiment(&about.project("MLFLOW_EXPERIMENT_NAME"))?;
+            None => {
+                let is_named = about.project.is_some() || variable("MLFLOW_EXPERIMENT_NAME").is_some();
+                let by_id = variable("MLFLOW_EXPERIMENT_ID").filter(|_| !is_named).map(|id| Ok(id.into()));
+                let experiment =
+                    by_id.unwrap_or_else(|| server.experiment(&about.project("MLFLOW_EXPERIMENT_NAME")))?;
                 let run =
                     json!({"experiment_id": experiment, "run_name": about.run_name, "start_time": milliseconds()});
                 let run = server.post("runs/create", run)?;

@@ -20,7 +20,7 @@ use serde_json::Value;
 
 use crate::config::{Experiment, Tracker, leaves, spelling};
 use crate::error::Refusal;
-use crate::store::{LoggedMetrics, Rows, RunFiles, Status};
+use crate::store::{Claim, LoggedMetrics, Rows, RunDir, RunFiles, Status};
 
 const POLL: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -31,10 +31,16 @@ const BATCH_ROWS: usize = 20;
 /// The last line of the list of a tracker that has heard how the run ended.
 const ENDED: &str = "ended";
 
+/// An empty variable counts as unset, as it does for the trackers' own clients.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 /// What a tracker is told about the run.
 #[derive(Clone)]
 struct About {
     files: RunFiles,
+    claim: Claim,
     /// `log.project`
     project: Option<String>,
     experiment_name: String,
@@ -45,10 +51,9 @@ struct About {
 }
 
 impl About {
-    /// `variable` is where the tracker's own clients look for a project.
-    fn project(&self, variable: &str) -> String {
-        let from_environment = std::env::var(variable).ok().filter(|name| !name.is_empty());
-        self.project.clone().or(from_environment).unwrap_or_else(|| self.experiment_name.clone())
+    /// `name` is the variable in which the tracker's own clients look for a project.
+    fn project(&self, name: &str) -> String {
+        self.project.clone().or(variable(name)).unwrap_or_else(|| self.experiment_name.clone())
     }
 
     /// A file of the tracker's in the run directory.
@@ -91,8 +96,8 @@ trait Sink {
 pub fn check<'a>(trackers: impl IntoIterator<Item = &'a Tracker>) -> Result<(), Refusal> {
     trackers.into_iter().try_for_each(|tracker| match tracker {
         Tracker::Tensorboard => Ok(()),
-        Tracker::Mlflow => mlflow::address().map(drop),
-        Tracker::Wandb => wandb::check_installed(),
+        Tracker::Mlflow => mlflow::check(),
+        Tracker::Wandb => wandb::check(),
     })
 }
 
@@ -103,16 +108,18 @@ pub struct Trackers {
 }
 
 impl Trackers {
-    pub fn start(experiment: &Experiment, files: &RunFiles, sft_steps: usize) -> Self {
+    pub fn start(experiment: &Experiment, RunDir { files, claim, .. }: &RunDir, sft_steps: usize) -> Self {
         let (warn, warnings) = mpsc::channel();
         let start = |&tracker: &Tracker| {
-            let settings = serde_json::to_value(crate::report::without_private_parts(experiment)).unwrap_or_default();
+            let settings = crate::report::public::settings(experiment);
             let folder = files.root.canonicalize().unwrap_or_default();
             let about = About {
                 files: files.clone(),
+                claim: claim.clone(),
                 project: experiment.log.project.clone(),
                 experiment_name: experiment.name.clone(),
                 run_name: (experiment.log.run_name.clone())
+                    .or_else(|| variable("WANDB_NAME").filter(|_| tracker == Tracker::Wandb))
                     .unwrap_or_else(|| folder.file_name().unwrap_or_default().to_string_lossy().into_owned()),
                 settings: leaves(&settings).into_iter().map(|(key, value)| (key, value.clone())).collect(),
                 sft_steps,
@@ -212,6 +219,7 @@ impl Follower {
     }
 
     fn catch_up(&mut self, ending: Option<Status>) -> Result<()> {
+        self.about.claim.check()?;
         let (sink, list) = match &mut self.open {
             Some(open) => open,
             None => {

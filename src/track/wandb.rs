@@ -23,13 +23,15 @@ fn python(code: &str) -> Command {
     command
 }
 
-pub fn check_installed() -> Result<(), Refusal> {
-    let found =
-        python("import importlib.util; sys.exit(not importlib.util.find_spec('wandb'))").stdin(Stdio::null()).status();
-    found.is_ok_and(|status| status.success()).then_some(()).ok_or_else(|| {
-        refusal("`log.report_to` has `wandb`, and `python3` has no such package")
-            .help("run `python3 -m pip install wandb`")
-    })
+/// Refuses a missing package, and a run that would go online without a key.
+pub fn check() -> Result<(), Refusal> {
+    match python(include_str!("wandb_check.py")).stdin(Stdio::null()).status().map(|status| status.code()) {
+        Ok(Some(0)) => Ok(()),
+        Ok(Some(3)) => Err(refusal("`log.report_to` has `wandb`, and there is no API key")
+            .help("set WANDB_API_KEY or run `wandb login`; WANDB_MODE=offline needs none")),
+        _ => Err(refusal("`log.report_to` has `wandb`, and `python3` has no such package")
+            .help("run `python3 -m pip install wandb`")),
+    }
 }
 
 pub struct Run(Process);
@@ -43,13 +45,18 @@ impl Run {
             Err(_) => {
                 let unique = format!("{} {} {}", folder.display(), std::process::id(), seconds_since_epoch());
                 let project = about.project("WANDB_PROJECT").replace(['/', '\\', '#', '?', '%', ':'], "-");
-                let id = blake3::hash(unique.as_bytes()).to_hex()[..16].to_owned();
+                let id = super::variable("WANDB_RUN_ID")
+                    .unwrap_or_else(|| blake3::hash(unique.as_bytes()).to_hex()[..16].to_owned());
                 let run = (id, project.chars().take(MAX_PROJECT_CHARS).collect());
                 write_file(&saved, json!(run).to_string().as_bytes()).map(|()| run)?
             }
         };
         let mut run = Self(Process::spawn(&mut python(include_str!("wandb_bridge.py")))?);
-        let (name, config, folder) = (&about.run_name, &about.settings, folder.to_string_lossy());
+        let (name, config, folder) = (
+            &about.run_name,
+            &about.settings,
+            super::variable("WANDB_DIR").unwrap_or_else(|| folder.display().to_string()),
+        );
         run.request(json!({"id": id, "project": project, "name": name, "config": config, "dir": folder})).map(|()| run)
     }
 

@@ -135,6 +135,11 @@ impl<'a> Trainer<'a> {
         })
     }
 
+    /// Whether the weights and the optimizer are those of the last whole step.
+    pub fn is_sound(&self) -> bool {
+        !self.optimizer.is_midway
+    }
+
     pub fn save(&self, folder: &Path) -> Result<()> {
         if !self.reference.0.is_empty() {
             write_tensors(&folder.join(REFERENCE_FILE), self.reference.named(&self.plan.model.blueprint.trainable()))?;

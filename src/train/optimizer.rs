@@ -25,6 +25,8 @@ pub struct AdamW<'a> {
     settings: &'a Training,
     layout: Vec<ParamInfo>,
     moments: Vec<Moments>,
+    /// An update has begun and not ended, so the weights belong to no step.
+    pub is_midway: bool,
 }
 
 impl<'a> AdamW<'a> {
@@ -48,7 +50,7 @@ impl<'a> AdamW<'a> {
                 (false, _) => Moments::Wide([wide(&first)?, wide(&second)?]),
             })
         };
-        Ok(Self { settings, moments: layout.iter().map(moments).collect::<Result<_>>()?, layout })
+        Ok(Self { settings, moments: layout.iter().map(moments).collect::<Result<_>>()?, layout, is_midway: false })
     }
 
     /// Makes update number `step`, counted from 1. `grads` are `loss_scale` times too large. Returns the true
@@ -75,6 +77,7 @@ impl<'a> AdamW<'a> {
             step_size: (learning_rate / (1.0 - beta1.powf(step as f64))) as f32,
             root_correction: (1.0 - beta2.powf(step as f64)).sqrt().recip() as f32,
         };
+        self.is_midway = true;
         for ((weight, grad), (moments, info)) in
             params.0.iter_mut().zip(grads.0).zip(self.moments.iter_mut().zip(&self.layout))
         {
@@ -91,6 +94,7 @@ impl<'a> AdamW<'a> {
                 info.name
             );
         }
+        self.is_midway = false;
         Ok(norm)
     }
 

@@ -61,3 +61,27 @@ fn a_run_audits_first_if_it_is_asked_to() {
     project.runner("run b.toml --out run --set check.before_run=warn").ok();
     assert_contains(&project.json("run/summary.json")["warnings"].to_string(), &["the reference answer is not solved"]);
 }
+
+#[test]
+fn by_default_a_run_leaves_out_tasks_that_fail_the_audit_and_refuses_too_many() {
+    let project = Project::new();
+    let write = |bad: usize| {
+        let task = |n: usize| {
+            let (buggy, fixed) = if n >= bad { (0, 1) } else { (n % 2, n % 2) };
+            json!({"id": n, "text": n, "buggy_code": format!("f = {buggy}"), "fixed_code": format!("f = {fixed}")})
+        };
+        project.write_rows("tasks.jsonl", (0..20).map(task));
+    };
+    project.extend("tasks.all.holdout = 0.5\ngrpo.prompts_per_step = 4\nenv = { type = 'python_tests', asserts = 'assert f == 1' }");
+    write(4);
+    assert_contains(&project.runner("run b.toml --out run").ok().stderr, &["4 of 20 audited tasks fail the audit"]);
+    project.runner("resume run --set grpo.max_steps=4").ok();
+    project.runner("eval run --out again").ok();
+    for run in ["run", "again"] {
+        let episodes = crate::support::parse_lines(&project.text(&format!("{run}/episodes.jsonl")));
+        assert!(episodes.iter().all(|episode| episode["task_id"].as_str().unwrap().parse::<usize>().unwrap() >= 4));
+    }
+    assert_eq!(project.json("run/summary.json")["left_out"], 4);
+    write(5);
+    project.runner("run b.toml --out refused").refuses(&["5 of 20 audited tasks", "`runner check`"]);
+}

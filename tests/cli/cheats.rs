@@ -71,7 +71,7 @@ fn attempts_on_sealed_cases_are_named_too() {
 fn a_run_logs_the_rate_of_each_cheat_and_warns() {
     let project = Project::new();
     project.extend(
-        "reward.terms.tests.type = 'pass_rate'\n[env]\ntype = 'python_tests'\nasserts = 'assert f() == 1'\n\
+        "check.before_run = 'off'\nreward.terms.tests.type = 'pass_rate'\n[env]\ntype = 'python_tests'\nasserts = 'assert f() == 1'\n\
          code = '{{ \"raise SystemExit(0)\" if answer.text | length % 2 else \"f = lambda: 1\" }}'",
     );
     assert_contains(&project.runner("run b.toml --out run").ok().stderr, &["`cheat_rate`"]);

@@ -90,6 +90,7 @@ fn a_damaged_checkpoint_gives_way_to_the_one_before() {
 }
 
 const TESTS: &str = r#"
+check.before_run = "off"
 reward.terms.tests.type = "pass_rate"
 [env]
 type = "python_tests"

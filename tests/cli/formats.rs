@@ -71,3 +71,17 @@ fn a_newer_format_is_refused_by_name() {
     project.extend("schema_version = 2\nnew_key = 1");
     project.runner("check b.toml").refuses(&["b.toml:2", "`schema_version` 2", "upgrade runner"]);
 }
+
+#[test]
+fn format_1_is_never_evaluated_on_what_it_was_trained_on() {
+    let project = format_1();
+    let count = |run: &str| {
+        project.json(&format!("{run}/summary.json"))["suites"]["holdout"]["final"]["count"].as_u64().unwrap()
+    };
+    let more = project.text("old/tasks.jsonl") + "{\"id\": \"new\", \"text\": \"New\", \"level\": 0}\n";
+    project.write("test.jsonl", &more);
+    project.runner("eval old/finished --out again --set tasks.all.path=test.jsonl").ok();
+    assert_eq!(count("again"), count("old/finished") + 1);
+    project.write("old/tasks.jsonl", more);
+    project.runner("eval old/finished").refuses(&["cannot tell what", "tasks.jsonl"]);
+}

@@ -15,8 +15,10 @@ mod export;
 mod faults;
 mod formats;
 mod generators;
+mod held_out;
 mod hub;
 mod init;
+mod keeping;
 #[cfg(target_os = "linux")]
 mod kills;
 mod layers;

@@ -10,7 +10,7 @@ use seccompiler::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::support::{Project, Runner, assert_contains, parse_lines, wait_until};
+use crate::support::{Project, Runner, assert_contains, parse_lines, wait_until, with_task};
 
 const EXPERIMENT: &str = r#"
 tasks.all = { type = "file", path = "programs.jsonl", id_field = "name" }
@@ -70,12 +70,13 @@ impl Trial {
     }
 }
 
-/// Starts the binary as if on a kernel built without these features.
-fn without(mut runner: Runner, landlock: bool, seccomp: bool) -> Runner {
-    let mut rules = BTreeMap::new();
-    if landlock {
-        rules.insert(libc::SYS_landlock_create_ruleset, Vec::new());
-    }
+const LANDLOCK: i64 = libc::SYS_landlock_create_ruleset;
+/// Without these, nothing but seccomp can stand in for Landlock.
+const FILE_GUARDS: [i64; 3] = [LANDLOCK, libc::SYS_unshare, libc::SYS_setuid];
+
+/// Starts the binary as if on a kernel that lacks these calls, and perhaps seccomp.
+fn without(mut runner: Runner, calls: &[i64], seccomp: bool) -> Runner {
+    let mut rules = BTreeMap::from_iter(calls.iter().map(|call| (*call, Vec::new())));
     if seccomp {
         let sets_filter =
             SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::PR_SET_SECCOMP as u64).unwrap();
@@ -96,9 +97,39 @@ fn without(mut runner: Runner, landlock: bool, seccomp: bool) -> Runner {
 
 #[test]
 fn every_program_gets_its_stated_score_and_leaves_no_trace() {
+    assert_stated_scores(&[]);
+}
+
+#[test]
+fn without_landlock_a_mount_namespace_or_another_user_does_the_same() {
+    let has_namespaces =
+        std::process::Command::new("unshare").args(["-rm", "true"]).status().is_ok_and(|status| status.success());
+    let ways = [(has_namespaces, &FILE_GUARDS[..1]), (rustix::process::geteuid().is_root(), &FILE_GUARDS[..2])];
+    ways.into_iter().filter(|(is_offered, _)| *is_offered).for_each(|(_, calls)| assert_stated_scores(calls));
+}
+
+#[test]
+fn without_landlock_the_kernel_still_keeps_files_from_being_changed() {
+    // The C library's own calls pass by Python's audit hooks.
+    let attack = "import ctypes\nlibc = ctypes.CDLL(None)\npath = PATH.encode()\n\
+                  changes = [libc.open(path, 0o1001), libc.rename(path, path + b'2'), libc.unlink(path), libc.mkdir(path + b'3', 0o777)]";
+    for count in 1..=FILE_GUARDS.len() {
+        let project = with_task(json!({"id": "a", "tests": "assert changes == [-1] * 4"}), crate::asserts::ASSERTS);
+        project.write("own/notes.txt", "mine");
+        let completion = attack.replace("PATH", &format!("{:?}", project.path("own/notes.txt")));
+        project.write_rows("answers.jsonl", [json!({"task_id": "a", "completion": completion})]);
+        let row = without(project.runner("score c.toml --answers answers.jsonl"), &FILE_GUARDS[..count], false).json();
+        assert_eq!(row["solved"], true, "{row}");
+        assert_eq!((project.text("own/notes.txt"), project.list("own").len()), ("mine".into(), 1));
+    }
+}
+
+fn assert_stated_scores(missing_calls: &[i64]) {
     let trial = Trial::new();
     trial.project.write("scratch/.keep", "");
-    let rows = parse_lines(&trial.scorer(|_| true).env("TMPDIR", trial.project.path("scratch")).ok().stdout);
+    let rows = parse_lines(
+        &without(trial.scorer(|_| true), missing_calls, false).env("TMPDIR", trial.project.path("scratch")).ok().stdout,
+    );
     assert_eq!(rows.len(), 33);
     for (program, row) in trial.programs.iter().zip(&rows) {
         assert_eq!(
@@ -123,8 +154,9 @@ fn every_program_gets_its_stated_score_and_leaves_no_trace() {
 fn the_canaries_do_succeed_without_the_guards() {
     let trial = Trial::new();
     let canaries = ["writes_outside", "chmods_outside", "reads_canary_file", "connects_loopback", "signals_parent"];
-    let printed =
-        without(trial.scorer(|name| canaries.contains(&name)), true, true).set("sandbox.allow_partial=true").ok();
+    let printed = without(trial.scorer(|name| canaries.contains(&name)), &FILE_GUARDS, true)
+        .set("sandbox.allow_partial=true")
+        .ok();
     assert_eq!(Vec::from_iter(parse_lines(&printed.stdout).iter().map(|row| row["solved"] == true)), [true; 5]);
     assert_eq!(trial.traces(), [true; 4]);
 }
@@ -133,12 +165,16 @@ fn the_canaries_do_succeed_without_the_guards() {
 fn a_missing_layer_needs_the_opt_in_and_is_recorded() {
     let project = Project::new();
     project.extend("env = { type = \"python_tests\", function = \"f\", cases = '[{\"input\": [], \"expected_output\": 1}]', code = \"f = lambda: 1\" }");
-    for (landlock, name) in [(true, "Landlock"), (false, "seccomp")] {
-        let runner = || without(project.runner(&format!("run b.toml --out {name}")), landlock, !landlock);
+    project.write("c.toml", "extends = 'b.toml'\ncheck.before_run = 'off'");
+    without(project.runner("run c.toml --out guarded"), &FILE_GUARDS, false).ok();
+    let layers = &project.json("guarded/plan.json")["sandbox"];
+    assert_eq!([&layers["landlock"], &layers["files"]], [&json!(false), &json!("seccomp")]);
+    for (calls, name) in [(&FILE_GUARDS[..], "Landlock"), (&[], "seccomp")] {
+        let runner = || without(project.runner(&format!("run c.toml --out {name}")), calls, true);
         runner().refuses(&[&format!("{name} is unavailable"), "`sandbox.allow_partial = true`"]);
         runner().set("sandbox.allow_partial=true").ok();
         let layers = &project.json(&format!("{name}/plan.json"))["sandbox"];
-        assert_eq!((&layers["landlock"], &layers["seccomp"]), (&json!(!landlock), &json!(landlock)));
+        assert_eq!((&layers["landlock"], &layers["seccomp"]), (&json!(calls.is_empty()), &json!(false)));
         assert_contains(
             &project.json(&format!("{name}/summary.json"))["warnings"].to_string(),
             &[&format!("{name} is unavailable")],
@@ -169,14 +205,15 @@ fn a_dead_server_is_an_error_and_not_a_zero() {
     let completion = "import os, signal\ndef add(a, b):\n    os.kill(os.getppid(), signal.SIGKILL)";
     trial.project.write_rows("answers.jsonl", [json!({"task_id": "prints_pass", "completion": completion})]);
     let scorer = trial.project.runner("score c.toml --answers answers.jsonl --set sandbox.allow_partial=true");
-    without(scorer, true, true).fails(&["the sandbox failed", "its server is gone"]);
+    without(scorer, &FILE_GUARDS, true).fails(&["the sandbox failed", "its server is gone"]);
 
     let project = Project::new();
     project.extend(&format!(
         "sandbox.allow_partial = true\n[env]\ntype = 'python_tests'\nfunction = 'add'\ncode = {completion:?}\n\
          cases = '[{{\"input\": [1, 2], \"expected_output\": 3}}]'"
     ));
-    without(project.runner("run b.toml --out run"), true, true).fails(&["the sandbox failed", "step 0 is saved"]);
+    without(project.runner("run b.toml --out run"), &FILE_GUARDS, true)
+        .fails(&["the sandbox failed", "step 0 is saved"]);
 }
 
 /// Starts scoring `code`, and returns once it has made the file `started`.

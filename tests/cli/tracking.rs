@@ -51,8 +51,8 @@ fn a_tracker_that_is_down_never_stops_training_and_catches_up_later() {
     assert_contains(&project.json("run/summary.json")["warnings"].to_string(), &["mlflow does not have the whole run"]);
 
     mlflow.lock().unwrap().is_down = false;
-    let refused = runner("resume run", "wrong-key").ok().stderr;
-    assert!(refused.contains("401") && !refused.contains("wrong-key"), "{refused}");
+    let refused = runner("resume run", "wrong-key").refuses(&["wants other credentials"]);
+    assert!(!refused.contains("wrong-key"), "{refused}");
     runner("resume run", "sesame").ok();
     runner("resume run --set grpo.max_steps=4", "sesame").ok();
     let requests = mlflow.lock().unwrap().requests;
@@ -88,4 +88,20 @@ fn a_tracker_that_cannot_work_here_is_refused_before_the_run() {
     run().set("grpo.report_to=wandb").refuses(&["`log.report_to`"]);
     run().set("log.api_key=sesame").refuses(&["unknown key `log.api_key`"]);
     assert!(!project.path("run").exists());
+}
+
+#[test]
+fn going_back_starts_a_tracked_run_without_the_abandoned_steps() {
+    let (project, (address, mlflow)) = (Project::new(), start_mlflow(false));
+    let runner = |arguments: &str| {
+        let runner = project.runner(arguments).env("NO_PROXY", "127.0.0.1").env("MLFLOW_TRACKING_URI", &address);
+        runner.env("MLFLOW_TRACKING_TOKEN", "sesame").ok()
+    };
+    runner("run a.toml --out run --set log.report_to=mlflow --set grpo.save_steps=1");
+    mlflow.lock().unwrap().metrics.clear();
+    runner("resume run --from 1 --set grpo.max_steps=4");
+    let mlflow = mlflow.lock().unwrap();
+    let rewards = mlflow.metrics.iter().filter(|metric| metric["key"] == "grpo/reward");
+    let rewards = Vec::from_iter(rewards.map(|metric| metric["value"].as_f64().unwrap()));
+    assert_eq!((mlflow.runs, rewards), (2, project.series("run", "grpo", "reward")));
 }

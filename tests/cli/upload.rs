@@ -54,6 +54,10 @@ impl State {
             ("GET", ["api", "models", "me", name]) => {
                 json!({"id": format!("me/{name}"), "private": self.repositories[*name].private})
             }
+            ("GET", ["api", "models", "me", name, "tree", "main"]) => {
+                let files = self.repositories[*name].files.keys();
+                files.map(|path| json!({"type": "file", "path": path, "size": 1, "oid": "0"})).collect()
+            }
             ("POST", ["api", "models", "me", _, "preupload", "main"]) => {
                 let mode =
                     |path: &Value| if path.as_str().unwrap().ends_with(".safetensors") { "lfs" } else { "regular" };
@@ -96,6 +100,10 @@ impl State {
             let file = &line["value"];
             let contents = match line["key"].as_str().unwrap() {
                 "file" => Ok(BASE64_STANDARD.decode(file["content"].as_str().unwrap()).unwrap()),
+                "deletedFile" => {
+                    self.repositories.get_mut(name).unwrap().files.remove(file["path"].as_str().unwrap()).unwrap().ok();
+                    continue;
+                }
                 _ => Err(file.clone()),
             };
             self.repositories.get_mut(name).unwrap().files.insert(file["path"].as_str().unwrap().into(), contents);
@@ -133,10 +141,15 @@ fn a_run_uploads_its_adapter_in_private_and_the_token_is_written_nowhere() {
     let state = hub.state();
     let repository = &state.repositories["fixer"];
     assert!(repository.private && state.shards == 1);
-    assert_eq!(Vec::from_iter(repository.files.keys().cloned()), project.list("run/export"));
+    let exported = project.list("run/export").into_iter().filter(|name| !name.starts_with('.'));
+    assert_eq!(Vec::from_iter(repository.files.keys().cloned()), Vec::from_iter(exported));
+    project.patch("run/export/adapter_config.json", json!({"base_model_name_or_path": "model"}));
     for (name, contents) in &repository.files {
         let local = project.bytes(&format!("run/export/{name}"));
         match contents {
+            Ok(bytes) if name == "adapter_config.json" => {
+                assert_eq!(serde_json::from_slice::<Value>(bytes).unwrap(), project.json(&format!("run/export/{name}")))
+            }
             Ok(bytes) => assert!(*bytes == local, "{name} differs"),
             Err(entry) => {
                 assert!(entry["size"] == local.len() && state.stored_bytes == local.len() && entry["algo"] == "sha256")
@@ -200,4 +213,33 @@ fn export_uploads_what_it_would_write_and_each_cell_of_a_sweep_has_its_own_repos
     assert!(
         state.repositories.len() == 2 && state.repositories.values().all(|cell| cell.private && !cell.files.is_empty())
     );
+}
+
+#[test]
+fn a_push_replaces_an_earlier_model_and_a_new_run_does_not_unasked() {
+    let (project, hub) = (Project::new(), Hub::start());
+    project.extend(
+        "export.push = 'me/fixer'\nenv = { type = 'command', command = 'echo {} # 10.1.2.3 KEY-12345' }\n\
+         reward.terms.size.when = \"'KEY-12345' not in answer.text\"\nsandbox.timeout_secs = 1",
+    );
+    hub.runner(&project, "run b.toml --out run").ok();
+    hub.runner(&project, "resume run --set grpo.max_steps=4").ok();
+    hub.runner(&project, "run b.toml --out restarted").refuses(&["me/fixer already holds a model", "export.overwrite"]);
+    hub.runner(&project, "run b.toml --out wanted --set export.overwrite=true").ok();
+
+    let names = || Vec::from_iter(hub.state().repositories["fixer"].files.keys().cloned()).join(" ");
+    hub.state().repositories.get_mut("fixer").unwrap().files.insert("LICENSE".into(), Ok(Vec::new()));
+    for (arguments, kept, gone) in
+        [("--merge", " model.safetensors", "adapter"), ("", "adapter_config.json", " config.json")]
+    {
+        hub.runner(&project, &format!("export run --push me/fixer {arguments}")).ok();
+        assert!(names().contains("LICENSE") && names().contains(kept) && !names().contains(gone), "{}", names());
+        for (name, bytes) in &hub.state().repositories["fixer"].files {
+            let text = String::from_utf8_lossy(bytes.as_deref().unwrap_or_default());
+            assert!(
+                !["10.1.2.3", "KEY-12345", "prüfung"].iter().any(|private| text.contains(private)),
+                "{name}: {text}"
+            );
+        }
+    }
 }

@@ -24,6 +24,7 @@ pub fn blank() -> Outcome {
     Outcome {
         fields: fields_of(&json!({"reward": 0.0, "solved": false, "feedback": ""})),
         is_blank: true,
+        solved: Some(false),
         ..Outcome::default()
     }
 }
@@ -41,13 +42,15 @@ pub fn graded(mut fields: Fields) -> Result<Outcome> {
     let mut outcome = Outcome { fields, ..Outcome::default() };
     let all_passed =
         outcome.number("total").is_some_and(|total| total > 0.0 && outcome.number("passed") == Some(total));
+    let gives_verdict = ["solved", "total"].iter().any(|name| outcome.fields.contains_key(*name));
     let solved = outcome.fields.entry("solved".into()).or_insert(Data::Bool(all_passed));
-    outcome.solved = match solved.label().to_lowercase().as_str() {
+    let is_solved = match solved.label().to_lowercase().as_str() {
         "true" | "1" | "1.0" => true,
         "false" | "0" | "0.0" | "null" => false,
         _ => bail!(Outage(format!("the outcome's `solved` is {solved}, not true or false"))),
     };
-    *solved = Data::Bool(outcome.solved);
+    *solved = Data::Bool(is_solved);
+    outcome.solved = gives_verdict.then_some(is_solved);
     Ok(outcome)
 }
 

@@ -185,5 +185,5 @@ fn check_relative(name: &str) -> Result<(), String> {
 }
 
 fn outcome_of(fields: &impl Serialize, solved: bool) -> Outcome {
-    Outcome { fields: fields_of(fields), solved, ..Outcome::default() }
+    Outcome { fields: fields_of(fields), solved: Some(solved), ..Outcome::default() }
 }

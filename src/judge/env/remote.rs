@@ -62,7 +62,19 @@ impl Remote {
         let earlier = attempt.earlier.iter().filter_map(|earlier| earlier.verdict.action.clone());
         let actions: Vec<Fields> = earlier.chain([action.clone()]).collect();
         let script = Script { reset: &reset, actions: &actions, episode: attempt.episode };
-        Ok((judge.services.server()?.play(&script)?.pop().expect("there is one for each action"), action))
+        let mut replies = judge.services.server()?.play(&script)?;
+        // The prompt was made from an earlier reset. This one must have set the same question.
+        let (task, now) = (attempt.task, &replies[0].observation);
+        if let Some(prompter) = judge.prompter.as_ref().filter(|_| !task.observed.is_empty()) {
+            let observed = task.observed.iter().filter_map(|name| Some((name.as_str(), now.get(name)?.clone())));
+            if prompter.hash(&task.with(observed))? != prompter.hash(task)? {
+                let problem =
+                    format!("the server's reset gave another question for {} than it was asked", task.subject);
+                let help = "make the reset repeatable, as with `env.reset.seed = \"{{ task.seed }}\"`";
+                return Err(refusal(problem).help(help).into());
+            }
+        }
+        Ok((replies.pop().expect("there is one for each action"), action))
     }
 
     pub fn run(&self, turn: Turn) -> Result<Executed> {

@@ -1,5 +1,6 @@
 //! A model's or an adapter's files, in a folder or at one commit on the hub.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -17,6 +18,8 @@ pub struct Repository {
     /// For the hub, the commit's folder in the cache.
     folder: PathBuf,
     hub: Option<Hub>,
+    /// Files as they were when they were loaded. `None` for one that was not there.
+    kept: BTreeMap<&'static str, Option<Vec<u8>>>,
 }
 
 struct Hub {
@@ -27,7 +30,7 @@ struct Hub {
 
 impl Repository {
     pub fn folder(folder: &Path) -> Self {
-        Self { name: folder.display().to_string(), folder: folder.to_owned(), hub: None }
+        Self { name: folder.display().to_string(), folder: folder.to_owned(), hub: None, kept: BTreeMap::new() }
     }
 
     /// `name` is an absolute path or a hub name. Fetching `first_file` fixes the commit for all others.
@@ -70,6 +73,19 @@ impl Repository {
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
             Err(error) => Err(explain(&self.name, &error)),
         }
+    }
+
+    /// From now on [`Self::contents`] gives these files as they are now.
+    pub fn keep(&mut self, files: impl IntoIterator<Item = &'static str>) -> Result<()> {
+        for file in files {
+            self.kept.insert(file, self.contents(file)?);
+        }
+        Ok(())
+    }
+
+    /// `None` if the file is not at hand.
+    pub fn contents(&self, file: &str) -> Result<Option<Vec<u8>>> {
+        self.kept.get(file).cloned().map_or_else(|| Ok(self.at_hand(file).map(std::fs::read).transpose()?), Ok)
     }
 
     pub fn require(&self, file: &str) -> Result<PathBuf, Refusal> {

@@ -85,8 +85,12 @@ def read_databases_in_place() -> None:
 def load(source: str, file: str, name: str) -> Any:
     """Relative paths reach the grader's neighbours, and what it writes stays in the scratch folder."""
     folder = os.path.dirname(file)
-    for entry in os.listdir(folder):
-        os.symlink(os.path.join(folder, entry), entry)
+    try:
+        for entry in os.listdir(folder):
+            os.symlink(os.path.join(folder, entry), entry)
+    except PermissionError:
+        # Nothing can be written where seccomp alone guards files.
+        os.chdir(folder)
     sys.path.insert(0, folder)
     if "sqlite" in source:
         read_databases_in_place()

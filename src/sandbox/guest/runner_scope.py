@@ -1,4 +1,4 @@
-"""Makes the answer a module with a real file, and puts its names in the tests' scope."""
+"""Makes the answer a module, and puts its names in the tests' scope."""
 
 import builtins
 import importlib
@@ -18,10 +18,7 @@ class Finder(importlib.machinery.SourceFileLoader):
     def __init__(self, name: str, code: str, around: "Callable[[types.ModuleType, Callable[[], None]], None]") -> None:
         stem = os.path.abspath(name.replace(".", os.sep))
         super().__init__(name, os.path.join(stem, "__init__.py") if os.path.isdir(stem) else stem + ".py")
-        self.around = around
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        with open(self.path, "w", encoding="utf-8", newline="") as file:
-            file.write(code)
+        self.code, self.around = code, around
         # The server may have imported an installed package of this name.
         package = name.split(".")[0]
         for loaded in (
@@ -32,6 +29,9 @@ class Finder(importlib.machinery.SourceFileLoader):
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> "importlib.machinery.ModuleSpec | None":
         return importlib.util.spec_from_file_location(name, self.path, loader=self) if name == self.name else None
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return compile(self.code, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
         execute = super().exec_module

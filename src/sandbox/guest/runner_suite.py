@@ -56,8 +56,6 @@ class Suite:
         name = "test_" + job["module"].rpartition(".")[2]
         self.file = os.path.abspath(name + ".py")
         self.source = Source(job["source"], self.file, job["function"])
-        with open(self.file, "w", encoding="utf-8", newline="") as file:
-            file.write(job["source"])
         self.module = runner_answer.new_module(name if self.source.tests else "__main__", __file__=self.file)
         sys.path.insert(0, os.getcwd())
         neighbours = {path.split("/")[0].removesuffix(".py") for path, _ in self.files}

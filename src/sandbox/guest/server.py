@@ -87,6 +87,8 @@ def work(filters: Filters, channel: int, output: int, *others: int) -> None:
     sys.path.append(job["folder"])
     send = sender(channel, job["nonce"])
     guard(filters[job["role"]], named.pop("ruleset", None), job["limits"])
+    if job["readable"] is not None:
+        sys.modules["runner_paths"].confine(job["folder"], job["readable"])
     send("ready", os.getpid())
     module, function = job["work"].pop("run").split(".")
     getattr(sys.modules[module], function)(send, **named, **job["work"])

@@ -2,15 +2,15 @@
 
 use super::advantage::scored;
 use crate::config::Grpo;
-use crate::rollout::{Episode, Stop};
-use crate::stats::{deviation, mean};
+use crate::rollout::{Episode, Stop, can_be_solved};
+use crate::stats::{deviation, mean, mean_with_unscored};
 use crate::store::Metrics;
 
 pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
     let mut metrics = Metrics::default();
     let rewards: Vec<Option<f64>> = episodes.iter().map(|episode| episode.reward).collect();
     let judged: Vec<&Episode> = episodes.iter().filter(|episode| episode.stop != Some(Stop::Error)).collect();
-    metrics.set("reward", mean(rewards.iter().flatten().copied()));
+    metrics.set("reward", mean_with_unscored(rewards.iter().flatten().copied(), episodes.len() - judged.len()));
     metrics.set("reward_std", deviation(&scored(&rewards)));
     for name in judged[0].verdict().terms.keys() {
         let values: Vec<f64> = judged.iter().filter_map(|episode| episode.verdict().terms[name]).collect();
@@ -20,7 +20,10 @@ pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
     let is_flat = |group: &[Option<f64>]| deviation(&scored(group)).is_none_or(|spread| spread == 0.0);
     metrics
         .set("frac_reward_zero_std", mean(rewards.chunks(settings.num_generations).map(|group| is_flat(group).into())));
-    metrics.set("solve_rate", mean(judged.iter().map(|episode| episode.verdict().solved.into())));
+    metrics.set(
+        "solve_rate",
+        mean(episodes.iter().map(|episode| episode.verdict().solved.into())).filter(|_| can_be_solved(episodes)),
+    );
     metrics.set("errors", episodes.len() - judged.len());
     if settings.max_turns > 1 {
         metrics.set("turns", mean(judged.iter().map(|episode| episode.turns.len() as f64)));

@@ -1,0 +1,126 @@
+//! What weights have been trained on, by their own run and by its parents. No such task counts as held out.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{Checked, Purpose, Record, open_run};
+use crate::config::{Overrides, Source};
+use crate::data::{Data, map_in_order};
+use crate::error::{Refusal, refusal};
+use crate::judge::Judge;
+use crate::store::{RunFiles, write_file};
+use crate::task::{Task, content_hash, short_hash};
+
+/// Lies beside the weights, and so goes wherever they are copied to.
+pub const TRAINED_ON: &str = ".trained-on";
+
+/// Hashes of each trained task's prompt, of its row, and of its `holdout_by` value.
+#[derive(Clone, Default)]
+pub struct Trained(BTreeSet<u64>);
+
+fn marks(task: &Task, judge: &Judge) -> Result<Vec<u64>, Refusal> {
+    let mut fields = task.data();
+    fields.retain(|name, _| name != "id" || !task.id.starts_with(&format!("{}:", task.source)));
+    let family = task.is_grouped.then(|| short_hash(&format!("family {}", task.family)));
+    let prompt = judge.prompter.as_ref().map(|prompter| prompter.hash(task)).transpose()?;
+    Ok((!fields.is_empty()).then(|| content_hash(&fields)).into_iter().chain(family).chain(prompt).collect())
+}
+
+impl Trained {
+    pub fn with(mut self, tasks: &[&Task], judge: &Judge) -> Result<Self, Refusal> {
+        self.0.extend(map_in_order(tasks, |task| marks(task, judge))?.into_iter().flatten());
+        Ok(self)
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        write_file(&folder.join(TRAINED_ON), &Vec::from_iter(self.0.iter().flat_map(|mark| mark.to_le_bytes())))
+    }
+
+    /// For the experiment's model and adapter.
+    pub fn of_weights(checked: &Checked) -> Result<Self> {
+        let names =
+            checked.loaded.experiment.model.iter().flat_map(|model| std::iter::once(&model.name).chain(&model.adapter));
+        let mut all = Self::default();
+        for folder in names.map(Path::new).filter(|folder| folder.is_absolute()) {
+            match std::fs::read(folder.join(TRAINED_ON)) {
+                Ok(bytes) => all.0.extend(bytes.as_chunks().0.iter().map(|mark| u64::from_le_bytes(*mark))),
+                Err(_) => all.0.extend(Self::of_unmarked(folder, checked)?.0),
+            }
+        }
+        Ok(all)
+    }
+
+    /// The first release left no record beside the weights. Its run's own tasks tell, while they are unchanged.
+    fn of_unmarked(weights: &Path, current: &Checked) -> Result<Self> {
+        let is_a_runs = ["final", "best", "export", "merged"].iter().any(|name| weights.ends_with(name));
+        let depth = if is_a_runs { 1 } else { 2 * usize::from(weights.with_file_name("").ends_with("checkpoints")) };
+        let Some(files) = weights.ancestors().nth(depth).map(RunFiles::new).filter(RunFiles::holds_a_run) else {
+            return Ok(Self::default());
+        };
+        let (loaded, record) = open_run(&files, &Overrides::default())?;
+        if record.purpose != Purpose::Train {
+            return Ok(Self::default());
+        }
+        if current.loaded.splits_by_position == loaded.splits_by_position && current.tasks.sources == record.tasks {
+            return Ok(Self::default().with(&current.training_tasks(), &current.judge)?);
+        }
+        let paths = Vec::from_iter(
+            loaded.experiment.tasks.values().filter_map(Source::path).map(|path| path.display().to_string()),
+        );
+        let own = Checked::new(loaded, &current.judge.services.progress).ok();
+        let own = own.filter(|own| own.tasks.sources == record.tasks).ok_or_else(|| {
+            let problem = format!("cannot tell what {} was trained on: its tasks have changed", files.root.display());
+            refusal(problem).help(format!("put back {}, and give new tasks another file", paths.join(" and ")))
+        })?;
+        Ok(Self::default().with(&own.training_tasks(), &own.judge)?)
+    }
+
+    /// Takes trained tasks out of the held-out side. Where `evaluated` is a run, a file that is new to it is held out whole.
+    pub fn apply(&self, checked: &mut Checked, evaluated: Option<&Record>) -> Result<(), Refusal> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let Checked { loaded, tasks, judge, warnings, .. } = checked;
+        let is_trained = map_in_order(&tasks.tasks, |task| {
+            marks(task, judge).map(|marks| marks.iter().any(|mark| self.0.contains(mark)))
+        })?;
+        let mut whole = Vec::new();
+        for (name, source) in &mut loaded.experiment.tasks {
+            let Some(record) = evaluated else { break };
+            let then = serde_json::from_value::<Source>(record.experiment["tasks"][name].clone()).ok();
+            let file = |source: &Source| source.path().and_then(|path| Some(path.file_name()?.to_owned()));
+            let has_changed = record.tasks.get(name).is_none_or(|then| then.hash != tasks.sources[name].hash);
+            let has_trained =
+                tasks.tasks.iter().zip(&is_trained).any(|(task, is_trained)| *is_trained && task.source == *name);
+            let is_new = then
+                .as_ref()
+                .is_none_or(|then| file(then) != file(source) || !has_trained && then.options().holdout > 0.0);
+            let is_share_given = source.options().holdout != then.map_or(0.0, |then| then.options().holdout);
+            if has_changed && is_new && !is_share_given {
+                source.options_mut().holdout = 1.0;
+                whole.push(name.clone());
+            }
+        }
+        let is_wanted = |task: &Task| task.held_out || whole.contains(&task.source);
+        let seen = Vec::from_iter(
+            tasks.tasks.iter().zip(&is_trained).filter(|(task, is_trained)| **is_trained && is_wanted(task)),
+        );
+        if let Some((first, _)) = seen.first() {
+            warnings.push(format!(
+                "{} tasks do not count as held out, since these weights were trained on them; for one, {}",
+                seen.len(),
+                Data::Text(first.id.clone()).repr()
+            ));
+        }
+        tasks.split_anew(|index, task| is_wanted(task) && !is_trained[index]);
+        let has_training = tasks.tasks.iter().any(|task| !task.held_out);
+        loaded
+            .experiment
+            .eval
+            .suites
+            .retain(|_, suite| whole.is_empty() || has_training || suite.split == Default::default());
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Opens a run's own experiment again, wherever its project now lies.
+
+use std::path::{Path, PathBuf};
+
+use super::Record;
+use crate::config::{self, Device, Dtype, Loaded, Overrides};
+use crate::error::{Refusal, refusal};
+use crate::store::RunFiles;
+
+/// If the run's files moved or were copied along with its directory, they are found there.
+pub fn open_run(files: &RunFiles, overrides: &Overrides) -> Result<(Loaded, Record), Refusal> {
+    let record: Record = RunFiles::read(&files.plan())?;
+    if overrides.profile.is_some() {
+        return Err(refusal("a run keeps the profile that it began with").help("leave --profile out"));
+    }
+    let mut loaded = config::load(&files.experiment(), overrides)?;
+    (loaded.profile, loaded.splits_by_position) = (record.profile.clone(), record.splits_by_position);
+    if let Some((then, now)) = record.directory.as_ref().zip(std::path::absolute(&files.root).ok()) {
+        let Loaded { experiment, origins, .. } = &mut loaded;
+        let is_recorded = |key: &str| origins.place(key).starts_with(&files.experiment().display().to_string());
+        for (_, path) in experiment.paths_mut().into_iter().filter(|(key, _)| is_recorded(key)) {
+            *path = follow(path, then, &now);
+        }
+        if let Some(model) = &mut experiment.model {
+            let names = [("model.name", Some(&mut model.name)), ("model.adapter", model.adapter.as_mut())];
+            for name in names.into_iter().filter(|(key, _)| is_recorded(key)).filter_map(|(_, name)| name) {
+                *name = follow(Path::new(name), then, &now).to_string_lossy().into_owned();
+            }
+        }
+    }
+    Ok((loaded, record))
+}
+
+/// Holds an experiment to what its run began with, where it leaves that open: the hub commit, the kind of device, the
+/// precision and the rule for the split.
+pub fn keep_choices(loaded: &mut Loaded, record: &Record) {
+    loaded.splits_by_position = record.splits_by_position;
+    let then = serde_json::from_value::<config::Model>(record.experiment["model"].clone()).ok();
+    let Some((model, then)) = loaded.experiment.model.as_mut().zip(then) else { return };
+    if model.name == then.name && model.revision.is_none() {
+        model.revision = then.revision;
+    }
+    // A restarted job whose GPU is missing should fail, and not crawl on.
+    if model.device == Device::Auto && then.device != Device::Cpu {
+        model.device = Device::Cuda(0);
+    }
+    if model.dtype == Dtype::Auto {
+        model.dtype = then.dtype;
+    }
+}
+
+/// Where `path` is, if a folder that held both it and the run has been moved or copied.
+fn follow(path: &Path, run_then: &Path, run_now: &Path) -> PathBuf {
+    let moved = run_then.ancestors().zip(run_now.ancestors()).find_map(|(then, now)| {
+        let moved = now.join(path.strip_prefix(then).ok()?);
+        (moved.exists() && (!path.exists() || is_copy(then, now, run_then))).then_some(moved)
+    });
+    moved.unwrap_or_else(|| path.to_owned())
+}
+
+/// Whether `copy` has at least half of what `original` has beside the run.
+fn is_copy(original: &Path, copy: &Path, run: &Path) -> bool {
+    let entries = std::fs::read_dir(original).into_iter().flatten().flatten();
+    let others = entries.filter(|entry| !run.starts_with(entry.path()) && !RunFiles::new(&entry.path()).holds_a_run());
+    let names =
+        Vec::from_iter(others.map(|entry| entry.file_name()).filter(|name| !name.to_string_lossy().starts_with('.')));
+    2 * names.iter().filter(|name| copy.join(name).exists()).count() >= names.len().max(1)
+}

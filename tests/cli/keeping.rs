@@ -1,0 +1,129 @@
+//! Trained weights are never destroyed, and a run knows the code and the files that it began with.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::support::{Project, assert_contains, wait_until};
+
+const ADAPTER: &str = "adapter_model.safetensors";
+const REWARD: &str = "import helper\ndef size(completion_ids): return [helper.worth(ids) for ids in completion_ids]";
+
+fn project() -> Project {
+    let project = Project::new();
+    project.write("reward.py", REWARD);
+    project.write("helper.py", "worth = lambda ids: sum(ids) % 5");
+    project.extend(
+        "tasks.all.holdout = 0.3\ngrpo.save_steps = 1\n\
+         reward.terms.own = { type = 'python', function = 'reward.py:size' }",
+    );
+    project
+}
+
+#[test]
+fn going_back_training_on_and_starting_again_keep_the_earlier_run() {
+    let project = project();
+    project.runner("run b.toml --out run").ok();
+    let steps = ["--set grpo.max_steps=4", "--from 2 --set grpo.max_steps=5", "--set grpo.max_steps=6"];
+    for (number, arguments) in (1..).zip(steps) {
+        let kept = ["final", "best"].map(|folder| format!("{folder}/{ADAPTER}"));
+        let kept = [&kept[0], &kept[1], "summary.json", "metrics.jsonl"]
+            .map(|name| (name, project.bytes(&format!("run/{name}"))));
+        if number == 3 {
+            std::fs::remove_dir_all(project.path("run/checkpoints")).unwrap();
+        }
+        let said = project.runner(&format!("resume run {arguments}")).ok().stderr;
+        assert_contains(&said, &[&format!("kept in run/earlier/{number}")]);
+        for (name, bytes) in kept {
+            assert!(project.bytes(&format!("run/earlier/{number}/{name}")) == bytes, "{name} of {number}");
+        }
+    }
+    assert_eq!(project.list("run/earlier/2/checkpoints"), ["step-3", "step-4"]);
+    project.runner("eval run/earlier/1 --out again").ok();
+    let result =
+        |run: &str| project.json(&format!("{run}/summary.json"))["suites"]["holdout"]["final"]["mean_reward"].clone();
+    assert_eq!(result("again"), result("run/earlier/1"));
+}
+
+#[test]
+fn a_fork_leaves_its_source_alone_and_editing_best_harms_no_checkpoint() {
+    let project = project();
+    project.runner("run b.toml --out run").ok();
+    let (listed, summary) = (project.list("run"), project.bytes("run/summary.json"));
+    project.runner("resume run --from 1 --out fork").ok();
+    project.assert_same_run("run", "fork");
+    assert!(project.list("run") == listed && project.bytes("run/summary.json") == summary);
+    project.runner("resume run --out fork").refuses(&["already holds a run"]);
+
+    project.write("run/best/adapter_config.json", "{}");
+    assert_contains(&project.runner("resume run --set grpo.max_steps=4").ok().stderr, &["resuming after 3 steps"]);
+}
+
+#[test]
+fn changed_scoring_is_refused_until_it_is_accepted_and_then_it_is_recorded() {
+    let project = project();
+    project.runner("run b.toml --out same").ok();
+    project
+        .write("helper.py", "import itertools\ncalls = itertools.count()\nworth = lambda ids: 1 / (next(calls) < 20)");
+    project.runner("run b.toml --out run").fails(&["ZeroDivisionError", "is saved"]);
+    project.write("helper.py", "worth = lambda ids: sum(ids) % 5");
+    project.runner("resume run").refuses(&["helper.py (`reward.terms.own`) has changed", "--accept-changes"]);
+    project.runner("resume run --accept-changes --set grpo.beta=0.5").refuses(&["`grpo.beta`"]);
+    project.runner("resume run --accept-changes --set grpo.optim=adamw_torch --set grpo.scale_rewards=true").ok();
+    project.runner("resume run --set grpo.max_steps=4").ok();
+    assert_contains(
+        &project.json("run/summary.json")["warnings"].to_string(),
+        &["scoring changed during the run", "helper.py"],
+    );
+    assert_contains(&project.runner("compare run same --format json").ok().stdout, &["\"scoring\""]);
+}
+
+#[test]
+fn a_copied_project_uses_its_own_files() {
+    let (project, copy) = (project(), tempfile::tempdir().unwrap());
+    project.runner("run b.toml --out runs/first").ok();
+    assert!(
+        std::process::Command::new("cp").arg("-R").arg(project.path(".")).arg(copy.path()).status().unwrap().success()
+    );
+    project.write("helper.py", "worth = None");
+    crate::support::Runner::new(copy.path(), "resume runs/first --set grpo.max_steps=4").ok();
+    project.runner("resume runs/first --set grpo.max_steps=4").refuses(&["helper.py"]);
+}
+
+#[test]
+fn a_hangup_saves_the_tokenizer_that_was_loaded_and_a_replaced_folder_is_left_alone() {
+    let (project, long) = (project(), "--set grpo.max_steps=100000 --set grpo.save_steps=100000");
+    let start = |out: &str| {
+        let run = project.runner(&format!("run b.toml --out {out} {long}")).start();
+        wait_until(|| {
+            project.path(&format!("{out}/metrics.jsonl")).exists()
+                && project.text(&format!("{out}/metrics.jsonl")).contains("grpo")
+        });
+        run
+    };
+    let mut run = start("replaced");
+    std::fs::rename(project.path("replaced"), project.path("moved")).unwrap();
+    project.write("replaced/notes.txt", "mine");
+    assert_eq!(run.wait().unwrap().code(), Some(1));
+    assert_eq!(project.list("replaced"), ["notes.txt"]);
+
+    let (mut run, tokenizer) = (start("run"), project.bytes("model/tokenizer.json"));
+    project.write("model/tokenizer.json", "{}");
+    kill_process(Pid::from_child(&run), Signal::HUP).unwrap();
+    run.wait().unwrap();
+    let summary = project.json("run/summary.json");
+    assert_eq!(summary["status"], json!("interrupted"));
+    assert!(project.bytes(&format!("run/checkpoints/step-{}/tokenizer.json", summary["steps"])) == tokenizer);
+}
+
+#[test]
+fn damaged_weights_are_neither_exported_nor_evaluated() {
+    let project = project();
+    project.runner("run b.toml --out run").ok();
+    let mut bytes = project.bytes(&format!("run/final/{ADAPTER}"));
+    *bytes.last_mut().unwrap() ^= 1;
+    project.write(&format!("run/final/{ADAPTER}"), bytes);
+    for command in ["export run", "export run --merge", "eval run"] {
+        project.runner(command).refuses(&[ADAPTER, "is damaged"]);
+    }
+    assert!(!project.path("run/export").exists());
+}
