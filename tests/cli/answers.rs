@@ -146,7 +146,7 @@ fn a_reward_function_that_fails_stops_the_run_with_a_checkpoint() {
         "step 2 is saved",
     ]);
     project.write("my rewards/functions.py", FUNCTIONS.replace("(2 - ", "(9 - "));
-    assert_contains(&project.runner("resume run").ok().stdout, &["completed after 3 steps"]);
+    assert_contains(&project.runner("resume run --accept-changes").ok().stdout, &["completed after 3 steps"]);
 
     let check =
         |name: &str| project.runner("check b.toml").set(&format!("reward.terms.breaks.function=my rewards/{name}"));

@@ -124,7 +124,7 @@ metrics.size = "answer.text | length""#,
 }
 
 #[test]
-fn a_held_out_copy_of_a_training_task_gets_a_warning() {
+fn a_held_out_copy_takes_an_equal_prompt_along_and_is_warned_of_for_an_equal_answer() {
     let project = Project::new();
     let source = |name: &str, holdout: f64, text: &str, code: &str| {
         format!(
@@ -135,7 +135,8 @@ fn a_held_out_copy_of_a_training_task_gets_a_warning() {
         project.extend(&(source("seen", 0.0, "Fix it", "x = 1") + &source("kept", 1.0, text, code)));
         project.runner("plan b.toml").ok().stderr
     };
-    assert_contains(&said("Fix  it ", "y"), &["1 of 1 held-out tasks duplicate", "`kept` has the prompt of `seen`"]);
-    assert_contains(&said("Mend it", "x=1"), &["has the reference answer of `seen`"]);
+    assert_eq!(said("Fix  it ", "y"), "");
+    assert_eq!(project.runner("plan b.toml --json").json()["tasks"]["seen"]["holdout"], 1);
+    assert_contains(&said("Mend it", "x=1"), &["1 of 1 held-out tasks duplicate", "the reference answer of `seen`"]);
     assert_eq!(said("Mend it", "y"), "");
 }

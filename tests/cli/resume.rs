@@ -103,7 +103,7 @@ fn a_second_ctrl_c_does_not_wait() {
     let project = Project::new();
     project.write("scratch/.keep", "");
     project.extend(
-        "sandbox.timeout_secs = 600\n[env]\ntype = \"python_tests\"\nfunction = \"f\"\ncases = '[{\"input\": [], \"expected_output\": 1}]'\n\
+        "check.before_run = \"off\"\nsandbox.timeout_secs = 600\n[env]\ntype = \"python_tests\"\nfunction = \"f\"\ncases = '[{\"input\": [], \"expected_output\": 1}]'\n\
          code = \"import time; open('started', 'w'); time.sleep(600)\"",
     );
     let mut held =

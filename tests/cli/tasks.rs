@@ -58,7 +58,9 @@ fn an_id_is_the_id_field_or_else_the_source_and_row() {
 fn held_out_groups_are_never_trained_on_whatever_the_seed_or_source() {
     let project = Project::new();
     let bugs = |bug: usize| {
-        (0..30).map(move |function| json!({"id": format!("f{function}-{bug}"), "function": function, "text": "x"}))
+        (0..30)
+            .map(move |function| format!("f{function}-{bug}"))
+            .map(|id| json!({"id": id, "function": id.split('-').next(), "text": id}))
     };
     project.write_rows("tasks.jsonl", bugs(1).chain(bugs(2)));
     project.write_rows("more.jsonl", bugs(3));

@@ -5,6 +5,7 @@ pub mod model;
 pub mod server;
 
 use std::collections::HashMap;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -244,6 +245,16 @@ impl Runner {
             command.env_remove(name);
         }
         command.env("HF_HUB_OFFLINE", "1").env("RAYON_NUM_THREADS", "2");
+        // Tests that run under `nohup` or in the background would hand these signals on as ignored.
+        let reset_signals = || {
+            for signal in [libc::SIGHUP, libc::SIGINT] {
+                // SAFETY: this only changes how the new process takes a signal.
+                unsafe { libc::signal(signal, libc::SIG_DFL) };
+            }
+            Ok(())
+        };
+        // SAFETY: the closure makes two system calls and nothing else.
+        unsafe { command.pre_exec(reset_signals) };
         Self(command)
     }
 
