@@ -19,6 +19,7 @@ use serde_json::value::RawValue;
 use crate::error::{Refusal, refusal};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_ROW_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 const FLOAT_TOLERANCE: f64 = 1e-9;
 
@@ -275,10 +276,16 @@ pub fn read_text(path: &Path) -> Result<String, Refusal> {
 /// The same for a kind of file that has a lower limit.
 pub fn read_within(path: &Path, limit: u64) -> Result<String, Refusal> {
     let unreadable = |error| refusal(format!("cannot read {}: {error}", path.display()));
-    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
+    let file = File::open(path).map_err(unreadable)?;
     check_size(path, file.metadata().map_err(unreadable)?.len(), limit)?;
-    // A pipe does not tell its size.
-    file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    read_from(file, path, limit)
+}
+
+/// The same for what does not tell its size, such as a pipe or a packed file.
+pub fn read_from(reader: impl Read, path: &Path, limit: u64) -> Result<String, Refusal> {
+    let mut bytes = Vec::new();
+    let read = reader.take(limit + 1).read_to_end(&mut bytes);
+    read.map_err(|error| refusal(format!("cannot read {}: {error}", path.display())))?;
     check_size(path, bytes.len() as u64, limit)?;
     let mut text = String::from_utf8(bytes)
         .map_err(|error| refusal(format!("cannot read {}: {error}", path.display())).help("save it as UTF-8"))?;
@@ -291,11 +298,18 @@ pub fn check_size(path: &Path, bytes: u64, limit: u64) -> Result<(), Refusal> {
     if bytes > limit { Err(problem()) } else { Ok(()) }
 }
 
+/// A row is measured as it is written, before it is parsed.
+pub fn check_row_size(bytes: usize) -> Result<(), Refusal> {
+    let problem = || refusal(format!("this row is over the limit of {} MiB", MAX_ROW_BYTES >> 20));
+    if bytes > MAX_ROW_BYTES { Err(problem()) } else { Ok(()) }
+}
+
 /// The objects of a JSON Lines file. Blank lines are passed over.
 pub fn parse_rows(text: &str, path: &Path) -> Result<Rows, Refusal> {
     let lines = Vec::from_iter(text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()));
     let row = |&(index, line): &(usize, &str)| {
         let place = format!("{}:{}", path.display(), index + 1);
+        check_row_size(line.len()).map_err(|problem| problem.at(&place))?;
         let problem = match Data::parse(line) {
             Ok(Data::Map(fields)) => return Ok((place, fields)),
             Ok(_) => "this row is not a JSON object".to_owned(),

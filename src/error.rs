@@ -44,20 +44,34 @@ impl Refusal {
         Self { help: Some(help.into()), ..self }
     }
 
-    /// Names the option nearest to `wrong`, or else lists the options.
+    /// Names the option that `wrong` is a slip for, or else lists the options.
     pub fn suggest<S: AsRef<str>>(self, wrong: &str, options: impl IntoIterator<Item = S>) -> Self {
-        const MOST_LISTED: usize = 12;
+        const MOST_LISTED: usize = 40;
         let options: Vec<S> = options.into_iter().collect();
         let likeness = |option: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &option.to_lowercase());
-        let nearest = options.iter().map(S::as_ref).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        match nearest {
-            Some(nearest) if likeness(nearest) > 0.75 || options.len() > MOST_LISTED => {
-                self.help(format!("did you mean `{nearest}`?"))
+        let alike = options.iter().map(S::as_ref).filter(|option| is_like(wrong, option));
+        match alike.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+            Some(nearest) => self.help(format!("did you mean `{nearest}`?")),
+            None if options.is_empty() => self,
+            None if options.len() <= MOST_LISTED => self.help(format!("expected one of {}", quoted_list(&options))),
+            None => {
+                let (listed, more) = (quoted_list(&options[..MOST_LISTED]), options.len() - MOST_LISTED);
+                self.help(format!("expected one of {listed} and {more} more"))
             }
-            Some(_) => self.help(format!("expected one of {}", quoted_list(&options))),
-            None => self,
         }
     }
+}
+
+/// Whether `wrong` may be a slip for `option`: a typo in every five letters, or some of its words, or their initials.
+pub fn is_like(wrong: &str, option: &str) -> bool {
+    let [wrong, option] = [wrong, option].map(|name| name.to_lowercase().replace([' ', '-'], "_"));
+    let words = |name: &str| Vec::from_iter(name.split(['_', '.', '/']).map(str::to_owned));
+    let is_within = |some: &str, all: &str| words(some).iter().all(|word| words(all).contains(word));
+    let initials = String::from_iter(words(&option).iter().filter_map(|word| word.chars().next()));
+    strsim::damerau_levenshtein(&wrong, &option) <= wrong.len().max(option.len()).div_ceil(5)
+        || is_within(&wrong, &option)
+        || is_within(&option, &wrong)
+        || wrong.len() > 1 && wrong == initials
 }
 
 pub fn quoted_list<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {

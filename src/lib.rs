@@ -16,6 +16,7 @@ mod interrupt;
 mod judge;
 mod kernels;
 mod machine;
+mod message;
 mod model;
 mod openenv;
 #[cfg(fuzzing)]

@@ -12,6 +12,11 @@ pub fn is_opened_by(prompt: &str) -> bool {
     TAGS.iter().any(|[open, _]| prompt.trim_end().ends_with(open))
 }
 
+/// The thinking that a reply starts with, without its tags.
+pub fn thought(reply: &str) -> Option<&str> {
+    TAGS.iter().find_map(|[open, close]| Some(reply.trim_start().strip_prefix(open)?.split_once(close)?.0))
+}
+
 /// What follows the thinking, which is all of a completion that has none. `None` if it was cut off while thinking.
 ///
 /// Code may mention a closing tag. So one that starts or ends a line is preferred, and one that nothing is known to have

@@ -68,15 +68,36 @@ pub enum Command {
         #[command(flatten)]
         settings: Settings,
     },
-    /// Score given completions, without a model, and print a JSON line for each
+    /// Score given completions or a run's episodes, without a model: a JSON line for each, and then the means
     Score {
-        /// The experiment file
+        /// An experiment file, or a run directory
+        #[arg(value_name = "FILE-or-RUN")]
         file: PathBuf,
         #[command(flatten)]
         settings: Settings,
-        /// JSON Lines, JSON, CSV or Parquet, with `task_id`, `completion` and, if it is not 1, `turn`
+        /// JSON Lines, JSON, CSV or Parquet, with `task_id`, `completion` and, if it is not 1, `turn`; or a run [default: RUN]
+        #[arg(long, value_name = "FILE-or-RUN")]
+        answers: Option<PathBuf>,
+    },
+    /// Answer new tasks with a run's weights and prompt, and print a JSON line for each answer
+    Generate {
+        /// A run directory, its `best` or a checkpoint, or an experiment file
+        #[arg(value_name = "RUN")]
+        target: PathBuf,
+        #[command(flatten)]
+        settings: Settings,
+        /// A file of tasks, with the fields that the prompt reads
         #[arg(long, value_name = "FILE")]
-        answers: PathBuf,
+        tasks: PathBuf,
+        /// 0 is greedy
+        #[arg(long, default_value_t = 0.0, value_parser = parse_temperature)]
+        temperature: f64,
+        /// Answers for each task. More than one needs a temperature
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+        num_generations: u16,
+        /// The most tokens in an answer [default: `grpo.max_completion_length`]
+        #[arg(long, value_name = "N")]
+        max_completion_length: Option<NonZeroUsize>,
     },
     /// Evaluate an experiment's model, or a run's final weights
     Eval {
@@ -148,6 +169,10 @@ pub enum Command {
         #[arg(default_value = "experiment")]
         of: SchemaOf,
     },
+}
+
+fn parse_temperature(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value: &f64| value.is_finite() && *value >= 0.0).ok_or("it must be a number from 0 up")
 }
 
 #[derive(Args)]

@@ -5,12 +5,12 @@ use anyhow::Result;
 use super::console::print;
 use crate::config::{Environment, Loaded, spelling};
 use crate::judge::Audit;
-use crate::plan::Checked;
+use crate::plan::{Checked, Purpose};
 use crate::progress::Progress;
 use crate::report::{number, plain_table};
 
 pub fn check(loaded: Loaded, progress: &Progress) -> Result<()> {
-    let checked = Checked::new(loaded, progress)?.resolve()?;
+    let checked = Checked::new(loaded, progress)?.resolve_for(Purpose::Train)?;
     checked.stages(&checked.training_tasks())?;
     let (audit, services) = (checked.audit()?, &checked.judge.services);
     for (name, source) in &checked.tasks.sources {

@@ -22,7 +22,7 @@ use self::console::{Console, print, print_code, tell};
 use self::sweep::load_outside_sweep;
 use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
-use crate::pipeline::{self, ExportOptions, Finished, Resume};
+use crate::pipeline::{self, ExportOptions, Finished, Generation, Resume};
 use crate::plan::{self, Options, Plan, Purpose, Record, gigabytes};
 use crate::progress::Progress;
 use crate::report;
@@ -90,7 +90,22 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
             check::check(load_outside_sweep(&file, &settings.overrides(), progress)?, progress)
         }
         Command::Score { file, settings, answers } => {
-            score::score(load_outside_sweep(&file, &settings.overrides(), progress)?, &answers, progress)
+            let loaded = match (file.is_dir(), &answers) {
+                (true, _) => plan::open_run(&RunFiles::open(&file)?, &settings.overrides())?.0,
+                (false, Some(_)) => load_outside_sweep(&file, &settings.overrides(), progress)?,
+                (false, None) => bail!(refusal("there is nothing to score").help("pass --answers, or name a run")),
+            };
+            score::score(loaded, &answers.unwrap_or(file), progress)
+        }
+        Command::Generate { target, settings, tasks, temperature, num_generations, max_completion_length } => {
+            if num_generations > 1 && temperature == 0.0 {
+                bail!(refusal("greedy answers are all alike").help("--num-generations needs a --temperature above 0"));
+            }
+            let (num_generations, max_completion_length) = (num_generations.into(), max_completion_length.map(Into::into));
+            let asked = Generation { tasks, num_generations, temperature, max_completion_length };
+            let plan = pipeline::plan_generation(&target, &settings.overrides(), asked, progress)?;
+            plan.warnings.iter().for_each(|warning| progress.warn(warning));
+            pipeline::generate(&plan, |line| Ok(print_code(line)?), progress)
         }
         Command::Export { run, settings, merge, dtype, out, push } => {
             let options = ExportOptions { merge, bf16: dtype == Some(MergedDtype::Bf16), out };

@@ -43,6 +43,7 @@ pub fn whole(plan: &Plan) -> Result<String> {
         ("KV cache", estimate.kv_cache_bytes),
         ("activations", estimate.activations_bytes),
         ("head", estimate.head_bytes),
+        ("episodes", estimate.episodes_bytes),
         (if plan.limit.on_gpu { "driver and scratch" } else { "program and tokenizer" }, estimate.runtime_bytes),
         ("peak", estimate.peak_memory_bytes),
         (&format!("limit of {}", plan.limit.of), plan.limit.bytes),

@@ -1,49 +1,94 @@
-//! `runner score`: the reward for given completions, with no model.
+//! `runner score`: the reward for given completions or for a run's episodes, with no model.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use serde::Serialize;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 
-use super::console::print_code;
-use crate::config::Loaded;
+use super::console::{print_code, tell};
+use crate::config::{ColumnType, Loaded};
 use crate::data::{Data, Fields};
 use crate::error::{Refusal, quoted_list, refusal};
-use crate::judge::{Attempt, Verdict};
+use crate::judge::{Attempt, Earlier, Judge, Verdict};
 use crate::plan::Checked;
 use crate::progress::Progress;
+use crate::report::{number, plain_table};
+use crate::stats::mean_with_unscored;
+use crate::store::RunFiles;
 use crate::task::{Task, read_rows};
 
 /// Answers scored at once, for each thread. Their lines are printed before the next ones start.
 const ANSWERS_PER_THREAD: usize = 16;
 
+struct Answer<'a> {
+    task: &'a Task,
+    row: &'a Fields,
+    /// The number of the first of `turns`.
+    first_turn: usize,
+    turns: Vec<Turn>,
+    /// What a run gave the episode.
+    recorded: Option<Figures>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Turn {
+    completion: String,
+    feedback: String,
+    starts_in_thinking: bool,
+    completion_ids: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Figures {
+    reward: Option<f64>,
+    solved: bool,
+    terms: IndexMap<String, Option<f64>>,
+    #[serde(skip_serializing)]
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    labels: IndexMap<&'a str, &'a Data>,
+    #[serde(flatten)]
+    verdict: &'a Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recorded: &'a Option<Figures>,
+}
+
+/// `answers` may be a run directory.
 pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> {
-    #[derive(Serialize)]
-    struct Line<'a> {
-        task_id: &'a Data,
-        #[serde(flatten)]
-        verdict: Verdict,
-    }
     let checked = Checked::new(loaded, progress)?;
-    let rows = read_rows(answers, &["task_id", "completion"], progress)?;
+    let path = if answers.is_dir() { RunFiles::open(answers)?.episodes() } else { answers.to_owned() };
+    let texts = ["task_id", "completion"].map(|name| (name.to_owned(), ColumnType::Text));
+    let rows = read_rows(&path, &texts.into(), progress)?;
     if rows.is_empty() {
-        return Err(refusal(format!("{} holds no answers", answers.display())).into());
+        return Err(refusal(format!("{} holds no answers", path.display())).into());
     }
     let tasks: HashMap<&str, &Task> = checked.tasks.tasks.iter().map(|task| (task.id.as_str(), &**task)).collect();
     let answers = rows.iter().map(|(place, row)| read_answer(row, &tasks).map_err(|problem| problem.at(place)));
     let answers = answers.collect::<Result<Vec<_>, _>>()?;
-    let (judge, mut unscored, mut broken) = (&checked.judge, 0, None);
+    let (judge, mut scored, mut broken, mut can_solve) = (&checked.judge, Vec::new(), None, false);
     judge.start()?;
     judge.warning().iter().for_each(|warning| progress.warn(warning));
-    let batch = ANSWERS_PER_THREAD * rayon::current_num_threads();
-    for (rows, answers) in rows.chunks(batch).zip(answers.chunks(batch)) {
-        for ((_, row), verdict) in rows.iter().zip(judge.score_given(answers, judge.tolerance(batch))?) {
-            unscored += usize::from(verdict.error.is_some());
+    let size = ANSWERS_PER_THREAD * rayon::current_num_threads();
+    for batch in answers.chunks(size) {
+        for (Answer { row, recorded, .. }, verdict) in batch.iter().zip(score_batch(judge, batch, judge.tolerance(size))?) {
+            let names = if recorded.is_some() { &["phase", "step", "suite", "task_id"][..] } else { &["task_id"] };
+            let labels = names.iter().filter_map(|name| Some((*name, row.get(*name)?))).collect();
+            print_code(&serde_json::to_string(&Line { labels, verdict: &verdict, recorded })?)?;
             broken = broken.or(verdict.error.clone().filter(|_| verdict.is_tasks_fault));
-            print_code(&serde_json::to_string(&Line { task_id: &row["task_id"], verdict })?)?;
+            can_solve |= verdict.knows_solved;
+            let Verdict { reward, solved, terms, error, .. } = verdict;
+            scored.push(Figures { reward, solved, terms: terms.into_iter().collect(), error });
         }
     }
+    tell(&summary(&scored, answers.iter().map(|answer| answer.recorded.clone()).collect(), can_solve));
+    let unscored = scored.iter().filter(|figures| figures.error.is_some()).count();
     let problem = format!("{unscored} of {} answers could not be scored; their `error` says why", rows.len());
     match broken {
         Some(cause) => Err(refusal(format!("{problem}. For one, {cause}")).into()),
@@ -52,18 +97,72 @@ pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> 
     }
 }
 
-fn read_answer<'a>(row: &'a Fields, tasks: &HashMap<&str, &'a Task>) -> Result<Attempt<'a>, Refusal> {
-    let (Some(id), Some(Data::Text(completion))) = (row.get("task_id").and_then(Data::as_name), row.get("completion"))
-    else {
-        return Err(refusal("an answer needs a `task_id` and a `completion`, which is text")
-            .help(format!("this one has {}", quoted_list(row.keys()))));
+/// Each answer's last verdict, with the reward of its whole episode. An episode ends where it would have under this reward.
+fn score_batch(judge: &Judge, batch: &[Answer], tolerated: usize) -> Result<Vec<Verdict>> {
+    let mut verdicts = Vec::from_iter(batch.iter().map(|_| Vec::<Verdict>::new()));
+    for turn in 0..batch.iter().map(|answer| answer.turns.len()).max().unwrap_or(0) {
+        let goes_on = |index: &usize| turn < batch[*index].turns.len() && verdicts[*index].last().is_none_or(|last| !last.done);
+        let live = Vec::from_iter((0..batch.len()).filter(goes_on));
+        let attempt = |&index: &usize| {
+            let Answer { task, first_turn, turns, .. } = &batch[index];
+            let earlier = turns.iter().zip(&verdicts[index]);
+            let earlier = earlier.map(|(turn, verdict)| Earlier { completion: &turn.completion, verdict, feedback: &turn.feedback });
+            Attempt {
+                turn: first_turn + turn,
+                earlier: earlier.collect(),
+                tokens: turns[turn].completion_ids.as_deref(),
+                is_thinking: turns[turn].starts_in_thinking,
+                ..Attempt::given(task, &turns[turn].completion)
+            }
+        };
+        let scored = judge.score_given(&Vec::from_iter(live.iter().map(attempt)), tolerated)?;
+        live.into_iter().zip(scored).for_each(|(index, verdict)| verdicts[index].push(verdict));
+    }
+    let conclude = |(answer, mut turns): (&Answer, Vec<Verdict>)| {
+        let total = answer.recorded.is_some().then(|| judge.total(turns.iter()));
+        let mut last = turns.pop().expect("an answer has a turn");
+        last.reward = total.unwrap_or(last.reward);
+        last
     };
-    let unknown =
-        || refusal(format!("there is no task `{id}`")).suggest(id, std::collections::BTreeSet::from_iter(tasks.keys()));
-    let turn = row
-        .get("turn")
-        .filter(|turn| **turn != Data::Null)
-        .map_or(Some(1), |turn| turn.decode().ok().filter(|turn| *turn > 0));
-    let turn = turn.ok_or_else(|| refusal("an answer's `turn` must be a whole number, counted from 1"))?;
-    Ok(Attempt { turn, ..Attempt::given(tasks.get(id).ok_or_else(unknown)?, completion) })
+    Ok(batch.iter().zip(verdicts).map(conclude).collect())
+}
+
+fn summary(scored: &[Figures], recorded: Option<Vec<Figures>>, can_solve: bool) -> String {
+    let columns = Vec::from_iter(recorded.as_deref().into_iter().chain([scored]));
+    let row = |name: &str, figure: &dyn Fn(&[Figures]) -> String| {
+        Vec::from_iter([name.to_owned()].into_iter().chain(columns.iter().map(|column| figure(column))))
+    };
+    let mean_of = |all: &[Figures], value: &dyn Fn(&Figures) -> Option<f64>| {
+        let unscored = all.iter().filter(|figures| figures.error.is_some()).count();
+        number(mean_with_unscored(all.iter().filter_map(value), unscored).filter(|_| all.iter().any(|one| value(one).is_some())))
+    };
+    let headings = if recorded.is_some() { &["in the run", "now"][..] } else { &[""] };
+    let mut rows = vec![Vec::from_iter([format!("{} answers", scored.len())].into_iter().chain(headings.iter().map(|name| (*name).into())))];
+    rows.extend(can_solve.then(|| row("solved", &|all| all.iter().filter(|figures| figures.solved).count().to_string())));
+    rows.push(row("mean reward", &|all| mean_of(all, &|figures| figures.reward)));
+    for term in indexmap::IndexSet::<_>::from_iter(columns.iter().flat_map(|all| all.iter()).flat_map(|one| one.terms.keys())) {
+        rows.push(row(&format!("  {term}"), &|all| mean_of(all, &|figures| *figures.terms.get(term)?)));
+    }
+    let changed = recorded.iter().flatten().zip(scored).filter(|(then, now)| then.reward != now.reward).count();
+    plain_table(rows) + &recorded.as_ref().map_or(String::new(), |_| format!("\n{changed} of them get another reward"))
+}
+
+fn read_answer<'a>(row: &'a Fields, tasks: &HashMap<&str, &'a Task>) -> Result<Answer<'a>, Refusal> {
+    let incomplete = || {
+        refusal("an answer needs a `task_id` and a `completion`, which is text").help(format!("this one has {}", quoted_list(row.keys())))
+    };
+    let id = row.get("task_id").and_then(Data::as_name).ok_or_else(incomplete)?;
+    let (turns, recorded) = match (row.get("completion"), row.get("turns")) {
+        (Some(Data::Text(completion)), _) => (vec![Turn { completion: completion.clone(), ..Turn::default() }], None),
+        (None, Some(turns)) => {
+            let turns = turns.decode::<Vec<Turn>>().ok().filter(|turns| !turns.is_empty());
+            (turns.ok_or_else(incomplete)?, Some(Data::Map(row.clone()).decode().map_err(|_| incomplete())?))
+        }
+        _ => return Err(incomplete()),
+    };
+    let unknown = || refusal(format!("there is no task `{id}`")).suggest(id, BTreeSet::from_iter(tasks.keys()));
+    let turn = row.get("turn").filter(|turn| **turn != Data::Null);
+    let first_turn = turn.map_or(Some(1), |turn| turn.decode().ok().filter(|turn| *turn > 0));
+    let first_turn = first_turn.ok_or_else(|| refusal("an answer's `turn` must be a whole number, counted from 1"))?;
+    Ok(Answer { task: tasks.get(id).ok_or_else(unknown)?, row, first_turn, turns, recorded })
 }

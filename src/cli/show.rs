@@ -29,10 +29,10 @@ pub fn show(Show { run, filter, json, html }: Show) -> Result<()> {
         return episodes(&files, &filter, json);
     }
     let view = RunView::open(files)?;
-    Ok(if html { print_code(&view.page()?) } else { print(&overview(&view)) }?)
+    Ok(if html { print_code(&view.page()?) } else { print(&overview(&view)?) }?)
 }
 
-fn overview(view: &RunView) -> String {
+fn overview(view: &RunView) -> Result<String> {
     let (summary, root) = (&view.summary, view.files.root.display());
     let mut lines = vec![format!("{}: {}", summary.name, view.facts().join(", "))];
     if let Some(latest) = view.rows.iter().rfind(|row| row.phase != Phase::Eval) {
@@ -67,8 +67,8 @@ fn overview(view: &RunView) -> String {
     }
     let error = summary.error.iter().map(|error| format!("error: {error}"));
     let notices = Vec::from_iter(error.chain(summary.warnings.iter().map(|warning| format!("warning: {warning}"))));
-    let parts = [lines.join("\n"), report::plain_table(report::result_rows(summary)), notices.join("\n")];
-    Vec::from_iter(parts.into_iter().filter(|part| !part.trim().is_empty())).join("\n\n")
+    let parts = [lines.join("\n"), view.verdict()?.join("\n"), report::plain_table(report::result_rows(summary)), notices.join("\n")];
+    Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.trim().is_empty())).join("\n\n"))
 }
 
 /// `7`, `5..9`, `5..` or `..9`, with both ends included.

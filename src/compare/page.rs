@@ -45,11 +45,14 @@ impl Comparison {
             is_rate: metric.is_rate(),
             ..chart(&String::from(metric.clone()), Phase::Eval, Some(&metric.suite), &metric.figure_name())
         });
-        let training = [("Training reward", Phase::Grpo, "reward")].into_iter().chain(curves());
+        let cut_off = ("Share of training answers cut off", Phase::Grpo, "completions/clipped_ratio");
+        let training = [("Training reward", Phase::Grpo, "reward"), cut_off].into_iter().chain(curves());
         let charts =
             Vec::from_iter(evaluations.chain(training.map(|(title, phase, name)| chart(title, phase, None, name))));
         let content = json!({"heading": self.heading(), "conclusions": self.conclusions, "remarks": remarks, "tables": self.tables()});
-        render("comparison", "Comparison", charts, content)
+        let keys = Vec::from_iter(self.varying.iter().map(String::as_str)).join(", ");
+        let title = if keys.is_empty() { "Comparison".into() } else { format!("Comparison by {}", excerpt(&keys, MAX_LABEL_CHARS)) };
+        render("comparison", &title, charts, content)
     }
 }
 

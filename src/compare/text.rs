@@ -40,7 +40,7 @@ impl Comparison {
         )
     }
 
-    fn figure(&self, value: f64, interval: Option<[f64; 2]>, is_change: bool) -> String {
+    pub(super) fn figure(&self, value: f64, interval: Option<[f64; 2]>, is_change: bool) -> String {
         let (scale, digits) =
             if self.metric.as_ref().is_some_and(|metric| metric.is_rate()) { (100.0, 1) } else { (1.0, 3) };
         let number = |value: f64| {
@@ -49,7 +49,7 @@ impl Comparison {
         number(value) + &interval.map_or(String::new(), |[low, high]| format!(" [{}, {}]", number(low), number(high)))
     }
 
-    /// The results, the settings if they are too wide for those, and the unfinished runs. An empty table is left out.
+    /// The results, the settings if they are too wide for those, and the runs. An empty table is left out.
     pub(super) fn tables(&self) -> Vec<(&'static str, Table)> {
         let fits = self.varying.iter().map(String::len).sum::<usize>() <= MAX_KEYS_WIDTH;
         let keys = Vec::from_iter(self.varying.iter().filter(|key| fits && *key != "name"));
@@ -98,9 +98,17 @@ impl Comparison {
                 ]
             })
         });
+        let runs = (1usize..).zip(&self.groups).flat_map(|(rank, group)| {
+            group.runs.iter().filter(|run| run.status.is_finished()).map(move |run| {
+                let figures = [run.baseline, run.r#final].map(|value| value.map(|value| self.figure(value, None, false)));
+                let names = [rank.to_string(), run.path.display().to_string(), run.seed.to_string()];
+                names.into_iter().chain(figures.map(Option::unwrap_or_default)).collect()
+            })
+        });
         let tables = [
             ("Results", results),
             ("Settings", table(["#", "settings that differ"], settings)),
+            ("Runs", table(["#", "run", "seed", "baseline", "final"], runs)),
             ("Unfinished", table(["#", "unfinished run", "status", "steps"], unfinished)),
         ];
         tables.into_iter().filter(|(_, table)| table.len() > 1).collect()

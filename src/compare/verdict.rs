@@ -67,6 +67,7 @@ impl Comparison {
             .into();
         }
         self.conclude(lacks_seeds);
+        self.conclusions.extend(self.against_runner_up());
         self.annotate(is_trained, lacks_seeds);
     }
 
@@ -81,7 +82,7 @@ impl Comparison {
         };
         let rivals = others.iter().filter(|group| group.r#final.is_some()).count();
         let having = |verdict: &'static str| (2..).zip(&*others).filter(move |(_, group)| group.verdict == verdict);
-        let list = |verdict| some_of(having(verdict).map(|(rank, _)| format!("#{rank}")));
+        let list = |verdict| some_of(having(verdict).map(|(rank, group)| format!("#{rank} ({})", group.label)));
         let (beaten, first) = (others.iter().filter(|group| group.is_worse()).count(), format!("#1 ({})", best.label));
         best.verdict = match beaten {
             _ if rivals == 0 => "alone".into(),
@@ -108,6 +109,18 @@ impl Comparison {
             ),
         ];
         self.conclusions.extend(sentences.into_iter().filter(|(applies, _)| *applies).map(|(_, sentence)| sentence));
+    }
+
+    /// The gap between the first two groups, and the settings in which they differ.
+    fn against_runner_up(&self) -> Option<String> {
+        let [best, second, ..] = &self.groups[..] else { return None };
+        let [ahead, behind] = [best.r#final?, second.r#final?].map(|estimate| self.figure(estimate.mean, None, false));
+        let unit = if self.metric.as_ref()?.is_rate() { "%" } else { "" };
+        let values = |key: &String| [best, second].map(|group| group.settings.get(key).map_or("unset".into(), value_text));
+        let keys = self.varying.iter().filter(|key| *key != "name" && best.settings.get(*key) != second.settings.get(*key));
+        let differences = some_of(keys.map(|key| format!("`{key}` ({})", values(key).join(" against "))));
+        let differences = if differences.is_empty() { String::new() } else { format!(" They differ in {differences}.") };
+        Some(format!("#1 ends at {ahead}{unit} and #2 at {behind}{unit}.{differences}"))
     }
 
     fn annotate(&mut self, is_trained: bool, lacks_seeds: bool) {

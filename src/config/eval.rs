@@ -54,6 +54,12 @@ pub struct Suite {
     pub top_p: f64,
     /// Samples from this many likeliest tokens. 0 is off.
     pub top_k: usize,
+    /// As `grpo.min_p`.
+    #[schemars(range(min = 0, max = 1))]
+    pub min_p: f64,
+    /// As `grpo.repetition_penalty`.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub repetition_penalty: f64,
     /// The default is `grpo.min_completion_length`.
     pub min_completion_length: Option<usize>,
     /// The default is `grpo.max_completion_length`.
@@ -78,6 +84,8 @@ impl Default for Suite {
             temperature: 0.0,
             top_p: 1.0,
             top_k: 0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
             min_completion_length: None,
             max_completion_length: None,
             by: Vec::new(),

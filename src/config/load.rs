@@ -26,8 +26,8 @@ pub struct Loaded {
     pub profile: Option<Profile>,
     /// The experiment file and those that it extends.
     pub files: Vec<PathBuf>,
-    /// A run of the first release keeps its split: rows without an id by their number, and equal prompts apart.
-    pub splits_by_position: bool,
+    /// A run of the first release keeps what it began with: its split, how its prompts print values, and its SFT labels.
+    pub is_first_release: bool,
 }
 
 impl Loaded {
@@ -93,7 +93,7 @@ pub(super) fn load_with(path: &Path, overrides: &Overrides, cell: Option<&Layer>
         origins,
         profile,
         files: chain.into_iter().map(|file| file.path).collect(),
-        splits_by_position: false,
+        is_first_release: false,
     })
 }
 

@@ -22,6 +22,7 @@ mod schema;
 mod sweep;
 mod tasks;
 mod training;
+mod trl;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -70,7 +71,7 @@ pub struct Experiment {
     pub lora: Option<Lora>,
     /// Task sources, by name.
     pub tasks: BTreeMap<String, Source>,
-    /// What the model is shown. Only `check` and `score` work without it.
+    /// What the model is shown. By default it is the column `prompt` or `messages`, as in TRL.
     pub prompt: Option<Prompt>,
     /// How the answer is found in a completion.
     #[serde(default)]

@@ -78,7 +78,7 @@ impl Experiment {
                 | Source::Drift { path, .. }
                 | Source::Probes { path, .. } => paths.push((format!("tasks.{name}.path"), path)),
                 Source::Command { program, .. } => paths.push(program.folder_mut(&format!("tasks.{name}"))),
-                Source::Inline { .. } | Source::Openenv { .. } => {}
+                Source::Dataset { .. } | Source::Inline { .. } | Source::Openenv { .. } => {}
             }
         }
         match &mut self.env {

@@ -12,10 +12,17 @@ use super::{JsonObject, Program, whole};
 #[serde(tag = "type", rename_all = "snake_case")]
 #[schemars(deny_unknown_fields)]
 pub enum Source {
-    /// A file of tasks: JSON, CSV, TSV or Parquet by its ending, and otherwise JSON Lines.
+    /// A file of tasks: JSON, CSV, TSV or Parquet by its ending, and otherwise JSON Lines. `.gz` or `.zst` may follow.
     File {
-        /// Relative to the file that names it, or `hf://datasets/<owner>/<name>[@<revision>]/<file>`.
+        /// Relative to the file that names it, or `hf://datasets/<owner>/<name>[@<revision>]/<file or pattern>`.
         path: PathBuf,
+        #[serde(flatten)]
+        options: SourceOptions,
+    },
+    /// A data set on the hub, with the arguments of `load_dataset`.
+    Dataset {
+        #[serde(flatten)]
+        dataset: Dataset,
         #[serde(flatten)]
         options: SourceOptions,
     },
@@ -41,6 +48,8 @@ pub enum Source {
         rows: Option<Vec<toml::Table>>,
         /// A route that lists the tasks instead, such as `/tasks`.
         route: Option<String>,
+        /// The split to ask a route `/<environment>/tasks` for. The default is `train`.
+        split: Option<String>,
         /// Makes this many tasks of each row, each with its own `seed` field: a number, or an expression over `task`.
         variants: Option<Count>,
         /// Actions to take after the reset, by name. Each becomes a field that lists `{action, observation}`.
@@ -92,6 +101,23 @@ pub enum Source {
     },
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Dataset {
+    /// Its name, such as `openai/gsm8k`.
+    pub path: String,
+    /// Its configuration, if it has several.
+    pub name: Option<String>,
+    /// A split, a slice of one such as `train[:10%]`, or several joined by `+`.
+    #[serde(default = "train")]
+    pub split: String,
+    /// A branch, tag or commit. The run records the commit.
+    pub revision: Option<String>,
+}
+
+fn train() -> String {
+    "train".to_owned()
+}
+
 fn original_code() -> String {
     "original_code".to_owned()
 }
@@ -111,6 +137,7 @@ pub struct Setup {
 impl Source {
     pub fn options(&self) -> &SourceOptions {
         let (Self::File { options, .. }
+        | Self::Dataset { options, .. }
         | Self::Inline { options, .. }
         | Self::Command { options, .. }
         | Self::Openenv { options, .. }
@@ -122,6 +149,7 @@ impl Source {
 
     pub fn options_mut(&mut self) -> &mut SourceOptions {
         let (Self::File { options, .. }
+        | Self::Dataset { options, .. }
         | Self::Inline { options, .. }
         | Self::Command { options, .. }
         | Self::Openenv { options, .. }
@@ -138,7 +166,7 @@ impl Source {
             | Self::Mutate { path, .. }
             | Self::Drift { path, .. }
             | Self::Probes { path, .. } => Some(path),
-            Self::Inline { .. } | Self::Command { .. } | Self::Openenv { .. } => None,
+            Self::Dataset { .. } | Self::Inline { .. } | Self::Command { .. } | Self::Openenv { .. } => None,
         }
     }
 }
@@ -159,6 +187,16 @@ pub struct SourceOptions {
     pub holdout_by: Option<String>,
     /// How often a training task appears in an epoch: a number, or an expression over `task`.
     pub repeat: Count,
+    /// Says what a column of a CSV or TSV file holds, where its cells leave that open.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub column_types: BTreeMap<String, ColumnType>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnType {
+    Text,
+    Number,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -182,8 +220,15 @@ pub struct Prompt {
     pub system: Option<String>,
     /// The user's message: a template over `task`. The messages go through the model's chat template.
     pub user: Option<String>,
+    /// A whole conversation instead: a template that gives a list of messages. A last message by the assistant is the reply,
+    /// and is not shown.
+    pub messages: Option<String>,
     /// Raw text instead of messages, with no chat template.
     pub text: Option<String>,
+    /// More variables for the chat template, such as `enable_thinking` or `tools`. Every text is a template over `task`.
+    #[serde(skip_serializing_if = "toml::Table::is_empty")]
+    #[schemars(with = "JsonObject")]
+    pub chat_template_kwargs: toml::Table,
     /// The user's message that opens each later turn: a template over the last turn's `task`, `answer`, `outcome` and `turn`.
     pub feedback: Option<String>,
     /// What happens to a task that is too long for a limit or for the model. Prompts are never cut.

@@ -37,6 +37,19 @@ pub struct Grpo {
     pub top_p: f64,
     /// Samples from this many likeliest tokens. 0 is off.
     pub top_k: usize,
+    /// Samples only tokens that have at least this share of the likeliest one's probability. 0 is off.
+    #[schemars(range(min = 0, max = 1))]
+    pub min_p: f64,
+    /// Above 1, makes the tokens of the prompt and of the completion so far less likely to be sampled.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub repetition_penalty: f64,
+    /// Whether the probability ratio is each token's own, or its sequence's geometric mean, as in GSPO.
+    pub importance_sampling_level: ImportanceSampling,
+    /// The policy loss covers only this share of a step's tokens, those with the highest entropy.
+    #[schemars(range(min = 0, max = 1))]
+    pub top_entropy_quantile: f64,
+    /// The weight of a bonus for the mean entropy of the tokens that the policy loss covers.
+    pub entropy_coef: f64,
     /// What the summed token losses are divided by.
     pub loss_type: LossType,
     /// The weight of the KL penalty. At 0 there is no reference pass.
@@ -77,6 +90,11 @@ impl Default for Grpo {
             temperature: 1.0,
             top_p: 1.0,
             top_k: 0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            importance_sampling_level: ImportanceSampling::Token,
+            top_entropy_quantile: 1.0,
+            entropy_coef: 0.0,
             loss_type: LossType::Dapo,
             beta: 0.0,
             use_bias_correction_kl: true,
@@ -97,6 +115,13 @@ pub enum LossType {
     Dapo,
     Grpo,
     DrGrpo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ImportanceSampling {
+    Token,
+    Sequence,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -127,8 +152,14 @@ pub enum Scaling {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct Sft {
-    /// The reply to learn: a template over `task`. The loss covers it and the stop token after it.
-    pub completion: String,
+    /// The reply to learn: a template over `task` that gives text or messages. By default it is the column `completion`,
+    /// or else the reply that ends `prompt.messages`.
+    pub completion: Option<String>,
+    /// Leaves the prompt out of the loss. The default is true if there is a `completion`.
+    pub completion_only_loss: Option<bool>,
+    /// Leaves all but the assistant's turns out of the loss.
+    #[serde(default)]
+    pub assistant_only_loss: bool,
     /// Tasks in one update.
     #[serde(default = "whole::<8>")]
     #[schemars(range(min = 1, max = 65536))]

@@ -5,7 +5,7 @@ use toml::{Table, Value};
 
 use super::origins::{Origins, join};
 use super::schema::MERGED;
-use crate::error::{Refusal, quoted_list, refusal};
+use crate::error::{Refusal, is_like, quoted_list, refusal};
 
 /// Refuses unknown keys in settings that may still be incomplete.
 pub fn check_keys(table: &mut Table, origins: &Origins) -> Result<(), Refusal> {
@@ -215,35 +215,20 @@ impl Walk<'_> {
         let known = property_names(forms);
         let file_keys =
             ["extends", "unset", "profiles", "min_vram_gb"].into_iter().filter(|other| key == name && *other != name);
-        match trl_advice(name, table, &known) {
-            Some(advice) => problem.help(advice),
-            None => problem.suggest(name, Vec::from_iter(known.iter().copied().chain(file_keys))),
+        let is_phase = known.contains(&"prompts_per_step");
+        match super::trl::advice(name, table, known.contains(&"num_generations")).filter(|_| is_phase) {
+            Some(advice) => self.origins.refuse(key, format!("`{key}` is TRL's, and no key here")).help(advice),
+            None => match homes(name).as_slice() {
+                [home] if home != key && !known.iter().any(|known| is_like(name, known)) => problem.help(format!("it is `{home}` here")),
+                _ => problem.suggest(name, Vec::from_iter(known.iter().copied().chain(file_keys))),
+            },
         }
     }
 }
 
-/// Converts the keys of TRL's that differ here on purpose.
-fn trl_advice(name: &str, table: &Table, known: &[&str]) -> Option<String> {
-    let number = |key: &str| table.get(key).and_then(Value::as_integer).filter(|number| *number > 0);
-    match name {
-        _ if !known.contains(&"prompts_per_step") => None,
-        "report_to" | "project" | "run_name" => Some(format!("it is `log.{name}` here")),
-        "push_to_hub" | "hub_model_id" => Some("write `export.push = \"owner/name\"`".into()),
-        "warmup_ratio" => Some(format!("write `warmup_steps = {}`: below 1 it is a share of the steps", table[name])),
-        "per_device_train_batch_size"
-        | "gradient_accumulation_steps"
-        | "generation_batch_size"
-        | "steps_per_generation" => {
-            let batch = number("per_device_train_batch_size").unwrap_or(8);
-            let passes = number("gradient_accumulation_steps").or(number("steps_per_generation")).unwrap_or(1);
-            let completions = number("generation_batch_size").unwrap_or(batch.saturating_mul(passes));
-            let group = if known.contains(&"num_generations") { number("num_generations").unwrap_or(8) } else { 1 };
-            Some(format!(
-                "TRL's {completions} completions per update are `prompts_per_step = {}` here; \
-                 `micro_batch_size = {batch}` is optional and only limits memory",
-                (completions / group).max(1)
-            ))
-        }
-        _ => None,
-    }
+/// The keys of this name in the tables at the top, and the top itself.
+fn homes(name: &str) -> Vec<String> {
+    let tables = MERGED["properties"].as_object().into_iter().flatten().map(|(table, schema)| (table.as_str(), schema));
+    let having = tables.chain([("", &*MERGED)]).filter(|(_, schema)| property_names(&forms(schema)).contains(&name));
+    having.map(|(table, _)| join(table, name)).collect()
 }

@@ -5,6 +5,7 @@
 //! has its own random draw, so a guess counts only if that very token is drawn. Guessing changes no completion.
 
 mod draft;
+mod penalty;
 mod seats;
 
 use std::time::{Duration, Instant};
@@ -27,6 +28,8 @@ pub struct Decoding {
     pub temperature: f32,
     pub top_k: usize,
     pub top_p: f64,
+    pub min_p: f32,
+    pub repetition_penalty: f64,
     pub min_length: usize,
     pub max_length: usize,
 }
@@ -90,9 +93,9 @@ impl Engine<'_> {
 
     /// One pass, which gives each row at least one token.
     fn decode(&self, cache: &mut Cache, live: &mut [Row], decoding: Decoding) -> Result<()> {
-        let Decoding { temperature, top_k, top_p, min_length, max_length, .. } = decoding;
+        let Decoding { temperature, top_k, top_p, min_p, repetition_penalty, min_length, max_length, .. } = decoding;
         let (kernels, rule) =
-            (self.net.kernels(), Sampling { temperature, top_k, top_p, stop_tokens: self.stop_tokens });
+            (self.net.kernels(), Sampling { temperature, top_k, top_p, min_p, stop_tokens: self.stop_tokens });
         let (mut pass, mut draws, mut guesses) = (Pass::default(), Vec::new(), Vec::new());
         let mut spare = self.net.decoder.free_rows().saturating_sub(live.len());
         for (index, row) in live.iter().enumerate() {
@@ -106,7 +109,11 @@ impl Engine<'_> {
             guesses.push(guess.to_vec());
         }
         let logits = cache.decode(&pass)?;
-        let tokens = kernels.sample(&logits, &rule, &draws)?;
+        let histories = live.iter().zip(&guesses).flat_map(|(row, guess)| {
+            (0..=guess.len()).map(|guessed| row.history.iter().chain(&guess[..guessed]))
+        });
+        let penalized = (repetition_penalty != 1.0).then(|| penalty::penalize(&logits, histories, repetition_penalty));
+        let tokens = kernels.sample(penalized.transpose()?.as_ref().unwrap_or(&logits), &rule, &draws)?;
         let stats = kernels.token_stats(&logits, &tokens, if temperature > 0.0 { temperature } else { 1.0 })?;
         let mut stats = &stats[..];
         for (Row { history, completion, .. }, guess) in live.iter_mut().zip(guesses) {

@@ -4,10 +4,9 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use hf_hub::progress::{ProgressEvent, ProgressHandler, UploadEvent};
-use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClient, HFClientSync, HFError, RepoTypeModel};
 
-use super::is_offline;
+use super::{endpoint, is_offline, token};
 use crate::error::{Refusal, refusal};
 use crate::progress::{Progress, Unit};
 
@@ -35,7 +34,7 @@ fn connect() -> Result<HFClientSync, Refusal> {
             refusal("cannot upload, because HF_HUB_OFFLINE is set").help("unset it, or pass --unset export.push")
         );
     }
-    HFClient::builder().build_sync().map_err(|error| explain("the hub", &error))
+    token().into_iter().fold(HFClient::builder(), |builder, token| builder.token(token)).build_sync().map_err(|error| explain("the hub", &error))
 }
 
 /// What the hub says about credentials may repeat them, so it is left out.
@@ -72,8 +71,9 @@ impl Destination {
         let created = client.create_repository().repo_id(repository).repo_type(RepoTypeModel).private(private).send();
         let is_private = match created {
             Ok(_) => Ok(private),
-            Err(HFError::Conflict { .. }) => {
-                client.model(owner, name).info().send().map(|info| info.private == Some(true))
+            // A token may write to one repository, and yet create none.
+            Err(error @ (HFError::Conflict { .. } | HFError::Forbidden { .. } | HFError::AuthRequired { .. })) => {
+                client.model(owner, name).info().send().map(|info| info.private == Some(true)).map_err(|_| error)
             }
             Err(error) => Err(error),
         };
@@ -87,11 +87,9 @@ impl Destination {
     /// The files at its top.
     pub fn files(&self) -> Result<Vec<String>, Refusal> {
         let (owner, name) = check_name(&self.repository)?;
-        let file = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
-        match self.client.model(owner, name).list_tree().send() {
-            Ok(entries) => Ok(entries.into_iter().filter_map(file).collect()),
-            Err(error) => Err(explain(&self.repository, &error)),
-        }
+        let info = self.client.model(owner, name).info().send().map_err(|error| explain(&self.repository, &error))?;
+        let files = info.siblings.into_iter().flatten().map(|file| file.rfilename);
+        Ok(files.filter(|file| !file.contains('/')).collect())
     }
 
     /// Makes one commit of the folder's files that match `patterns`, and returns the repository's address.
@@ -109,7 +107,7 @@ impl Destination {
         progress.end();
         // By now the input was good, so this is a failure and not a refusal.
         sent.map_err(|error| anyhow!("{}", explain(&self.repository, &error)))?;
-        let mut hub = reqwest::Url::parse(&std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()))?;
+        let mut hub = endpoint().map_err(|problem| anyhow!(problem))?;
         // Failing means that the address has no place for one.
         let _ = hub.set_password(None);
         Ok(format!("{}/{}", hub.as_str().trim_end_matches('/'), self.repository))

@@ -13,9 +13,10 @@ use serde_json::json;
 use super::{Clock, Evidence};
 use crate::config::PythonFunction;
 use crate::data::{Data, Fields};
+use crate::message::{Message, Role, Text};
 use crate::process::{Process, Timeout};
 use crate::services::Services;
-use crate::task::{PromptText, Prompter};
+use crate::task::Prompter;
 
 /// TRL passes these by other names, and not as columns.
 const RESERVED_COLUMNS: [&str; 3] = ["prompt", "completion", "completion_ids"];
@@ -94,24 +95,20 @@ fn arguments(batch: &[&Evidence], prompter: Option<&Prompter>, clock: Clock) -> 
         names.into_iter().filter(|name| !RESERVED_COLUMNS.contains(&name.as_str())).map(column).collect();
 
     let (mut prompts, mut completions) = (Vec::new(), Vec::new());
-    let message = |role: &str, content: &str| json!({"role": role, "content": content});
     for Evidence { attempt, .. } in batch {
-        let turns = attempt.earlier.iter().flat_map(|turn| [("assistant", turn.completion), ("user", turn.feedback)]);
-        match prompter
-            .map(|prompter| prompter.render(attempt.task))
-            .transpose()?
-            .unwrap_or(PromptText::Raw(String::new()))
-        {
-            PromptText::Raw(text) => {
-                prompts.push(json!(turns.fold(text, |text, (_, more)| text + more)));
+        let turns = attempt.earlier.iter().flat_map(|turn| [(Role::Assistant, turn.completion), (Role::User, turn.feedback)]);
+        let mut prompt = prompter.map_or(Ok(Text::Raw(String::new())), |prompter| prompter.render(attempt.task))?;
+        match &mut prompt {
+            Text::Raw(text) => {
+                text.extend(turns.map(|(_, more)| more));
                 completions.push(json!(attempt.completion));
             }
-            PromptText::Chat(messages) => {
-                let first = messages.iter().map(|(role, content)| message(role, content));
-                prompts.push(first.chain(turns.map(|(role, content)| message(role, content))).collect());
-                completions.push(json!([message("assistant", attempt.completion)]));
+            Text::Chat(chat) => {
+                chat.messages.extend(turns.map(|(role, content)| Message::new(role, content)));
+                completions.push(json!([Message::new(Role::Assistant, attempt.completion)]));
             }
         }
+        prompts.push(prompt);
     }
     let ours = [
         ("prompts", Data::of(&prompts)?),

@@ -118,6 +118,13 @@ pub struct TokenStats {
     pub log_sum: f32,
 }
 
+/// A loss's derivatives by one row's log-prob and by its entropy.
+#[derive(Clone, Copy, Default)]
+pub struct Slopes {
+    pub logprob: f32,
+    pub entropy: f32,
+}
+
 /// The scalars of one AdamW update.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamStep {
@@ -207,8 +214,8 @@ pub trait Kernels: Send + Sync {
     /// Every row of `input.own` must be a query.
     fn attention_backward(&self, input: &Attention, attended: &Attended, dy: &Tensor) -> Result<AttentionGrads>;
     fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;
-    /// The gradient of `Σ slope · logprob` with respect to the logits.
-    fn logits_backward(&self, logits: Tensor, stats: &[TokenStats], slopes: &[f32], temperature: f32)
+    /// The gradient of the logits, for a loss with these slopes.
+    fn logits_backward(&self, logits: Tensor, stats: &[TokenStats], slopes: &[Slopes], temperature: f32)
     -> Result<Tensor>;
     fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>>;
     fn sum_of_squares(&self, x: &Tensor) -> Result<f64>;

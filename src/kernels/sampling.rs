@@ -1,5 +1,5 @@
 //! Picks one token from a row of logits, filtering in transformers' order: minimum length,
-//! temperature, top-k, top-p. The caller supplies the randomness.
+//! temperature, top-k, top-p, min-p. The caller supplies the randomness.
 
 pub struct Sampling<'a> {
     /// 0 is greedy.
@@ -7,6 +7,8 @@ pub struct Sampling<'a> {
     /// 0 is off.
     pub top_k: usize,
     pub top_p: f64,
+    /// 0 is off.
+    pub min_p: f32,
     pub stop_tokens: &'a [u32],
 }
 
@@ -41,6 +43,10 @@ pub fn choose(logits: &[f32], rule: &Sampling, draw: Draw, exp: impl Fn(f32) -> 
     }
     if rule.top_p < 1.0 {
         keep_top_p(&mut weights, rule.top_p);
+    }
+    if rule.min_p > 0.0 {
+        // The likeliest token has the weight 1.
+        weights.iter_mut().filter(|weight| **weight < rule.min_p).for_each(|weight| *weight = 0.0);
     }
     invert_distribution(&weights, draw.uniform) as u32
 }
@@ -95,13 +101,13 @@ mod tests {
     use super::*;
 
     /// Shares of an even grid of draws, over probabilities that span several stretches.
-    fn shares(temperature: f32, top_k: usize, top_p: f64, may_stop: bool) -> [f64; 4] {
+    fn shares(temperature: f32, top_k: usize, (top_p, min_p): (f64, f32), may_stop: bool) -> [f64; 4] {
         let tokens = [3, 300, 301, 700];
         let mut logits = vec![-1e4; 800];
         for (token, probability) in tokens.into_iter().zip([0.1f32, 0.4, 0.2, 0.3]) {
             logits[token] = probability.ln();
         }
-        let rule = Sampling { temperature, top_k, top_p, stop_tokens: &[300] };
+        let rule = Sampling { temperature, top_k, top_p, min_p, stop_tokens: &[300] };
         let mut shares = [0.0; 4];
         for i in 0..2100 {
             let token = choose(&logits, &rule, Draw { uniform: (f64::from(i) + 0.5) / 2100.0, may_stop }, f32::exp);
@@ -113,14 +119,15 @@ mod tests {
     #[test]
     fn draws_follow_the_filtered_distribution() {
         let cases = [
-            (shares(1.0, 0, 1.0, true), [0.1, 0.4, 0.2, 0.3]),
-            (shares(0.5, 0, 1.0, true), [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]),
-            (shares(1.0, 2, 1.0, true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            (shares(1.0, 0, 0.75, true), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
-            (shares(1.0, 3, 0.75, true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            (shares(1.0, 0, 1.0, false), [1.0 / 6.0, 0.0, 2.0 / 6.0, 3.0 / 6.0]),
-            (shares(0.0, 0, 1.0, true), [0.0, 1.0, 0.0, 0.0]),
-            (shares(0.0, 0, 1.0, false), [0.0, 0.0, 0.0, 1.0]),
+            (shares(1.0, 0, (1.0, 0.0), true), [0.1, 0.4, 0.2, 0.3]),
+            (shares(0.5, 0, (1.0, 0.0), true), [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]),
+            (shares(1.0, 2, (1.0, 0.0), true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (shares(1.0, 0, (0.75, 0.0), true), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
+            (shares(1.0, 3, (0.75, 0.0), true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (shares(1.0, 0, (1.0, 0.0), false), [1.0 / 6.0, 0.0, 2.0 / 6.0, 3.0 / 6.0]),
+            (shares(1.0, 0, (1.0, 0.6), true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (shares(0.0, 0, (1.0, 0.0), true), [0.0, 1.0, 0.0, 0.0]),
+            (shares(0.0, 0, (1.0, 0.0), false), [0.0, 0.0, 0.0, 1.0]),
         ];
         for (got, want) in cases {
             assert!(got.iter().zip(want).all(|(g, w)| (g - w).abs() < 1e-3), "{got:?} is not {want:?}");

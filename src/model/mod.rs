@@ -22,7 +22,7 @@ pub use files::{Repository, TensorFiles, write_tensors};
 pub use params::{Grads, ParamInfo, Params};
 pub use scoring::{Family, Position, Scoring, head_rows, prompts_together};
 pub use shape::Shape;
-pub use text::{Message, Tokenizer};
+pub use text::{Labelled, Tokenizer};
 pub use trace::Trace;
 
 #[cfg(test)]

@@ -37,6 +37,25 @@ fn describe_model(base: &Repository, dtype: DType, folder: &Path) -> Result<()> 
     copy_files(base, &TOKENIZER_FILES, folder)
 }
 
+/// Makes transformers and vLLM stop where training ended replies. A base model's own settings often lack the end of turn.
+pub fn write_stop_tokens(base: &Repository, stop_tokens: &[u32], folder: &Path) -> Result<()> {
+    let read = |name: &str| -> Result<serde_json::Map<_, _>> {
+        let text = String::from_utf8(base.contents(name)?.unwrap_or(b"{}".into()))?;
+        Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+    };
+    let mut settings = read("generation_config.json")?;
+    let declared = settings.get("eos_token_id").cloned().or(read("config.json")?.remove("eos_token_id")).unwrap_or_default();
+    let mut all = declared.as_array().cloned().unwrap_or_else(|| Vec::from_iter((!declared.is_null()).then_some(declared)));
+    let missing = Vec::from_iter(stop_tokens.iter().map(|token| json!(token)).filter(|token| !all.contains(token)));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    all.extend(missing);
+    settings.insert("eos_token_id".into(), all.into());
+    settings.remove("_from_model_config");
+    write_json(&folder.join("generation_config.json"), &settings)
+}
+
 impl Blueprint {
     /// Writes the adapter, or the whole model, with the tokenizer.
     pub fn save(&self, base: &Repository, params: &Params, folder: &Path) -> Result<()> {

@@ -12,6 +12,7 @@ use candle_core::Tensor;
 use super::decoder::{Goal, Keep, Net, Pass};
 use super::params::Grads;
 use super::trace::{Spot, Trace, Traced};
+use crate::kernels::{Slopes, TokenStats};
 use crate::seed::Seed;
 
 /// The most logits that exist at once.
@@ -54,16 +55,16 @@ pub fn prompts_together(batch_size: usize, group_size: usize) -> usize {
     (batch_size / group_size).max(1)
 }
 
-/// Is told each token's log-prob, and answers with the loss's derivative by it.
-type Visit<'a> = &'a mut dyn FnMut(Position, f32) -> f32;
+/// Is told each token's log-prob and entropy, and answers with the loss's derivatives by them.
+type Visit<'a> = &'a mut dyn FnMut(Position, &TokenStats) -> Slopes;
 
 impl Net<'_> {
     /// By family, completion and token.
-    pub fn logprobs(self, families: &[Family], scoring: Scoring) -> Result<Vec<Vec<Vec<f32>>>> {
+    pub fn token_stats(self, families: &[Family], scoring: Scoring) -> Result<Vec<Vec<Vec<TokenStats>>>> {
         let mut all: Vec<_> = families.iter().map(|family| vec![Vec::new(); family.completions.len()]).collect();
-        let mut note = |at: Position, logprob| {
-            all[at.family][at.completion].push(logprob);
-            0.0
+        let mut note = |at: Position, token: &TokenStats| {
+            all[at.family][at.completion].push(*token);
+            Slopes::default()
         };
         self.score(families, scoring, &mut note, None)?;
         Ok(all)
@@ -150,7 +151,7 @@ impl Net<'_> {
             let logits = self.head().forward(self, &chunk)?;
             let tokens: Vec<u32> = targets.iter().map(|(_, token)| *token).collect();
             let stats = self.kernels().token_stats(&logits, &tokens, temperature)?;
-            let slopes: Vec<f32> = targets.iter().zip(&stats).map(|((at, _), row)| visit(*at, row.logprob)).collect();
+            let slopes: Vec<Slopes> = targets.iter().zip(&stats).map(|((at, _), row)| visit(*at, row)).collect();
             if let Some(grads) = &mut grads {
                 let d_logits = self.kernels().logits_backward(logits, &stats, &slopes, temperature)?;
                 d_chunks.push(self.head().backward(self, &chunk, &d_logits, None, grads)?);

@@ -45,10 +45,10 @@ fn differentiate(net: Net) -> (f64, Grads) {
         Family { prompt: &[7], completions: vec![&[20, 0]], dropout: Some(Seed::new(2)), rollout: None },
     ];
     let (mut loss, mut grads) = (0.0, Grads::zero(net.params));
-    let mut visit = |at: Position, logprob: f32| {
+    let mut visit = |at: Position, token: &crate::kernels::TokenStats| {
         let slope = 0.7 - (at.family + at.completion + at.token) as f32 / 3.0;
-        loss += f64::from(slope * logprob);
-        slope
+        loss += f64::from(slope * token.logprob + 0.5 * token.entropy);
+        crate::kernels::Slopes { logprob: slope, entropy: 0.5 }
     };
     let scoring = Scoring { temperature: 0.9, micro_batch_size: 2, group_size: 3, checkpointing: false };
     net.backpropagate(&families, scoring, &mut visit, &mut grads).unwrap();

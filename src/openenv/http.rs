@@ -84,7 +84,16 @@ impl Http {
         }
     }
 
-    pub fn get(&self, route: &str) -> Result<Data, Fault> {
+    /// OpenEnv's own task API takes a POST with the split, and answers a GET with 405. Servers' own routes take a GET.
+    pub fn tasks(&self, route: &str, split: Option<&str>) -> Result<Data, Fault> {
+        let refuses_get = || self.send(self.client.get(self.url(route))).is_ok_and(|(status, _)| status == 405);
+        match split.or_else(|| refuses_get().then_some("train")) {
+            Some(split) => self.exchange(route, self.client.post(self.url(route)).json(&serde_json::json!({"split": split}))),
+            None => self.get(route),
+        }
+    }
+
+    fn get(&self, route: &str) -> Result<Data, Fault> {
         self.exchange(route, self.client.get(self.url(route)))
     }
 

@@ -4,6 +4,7 @@
 
 mod http;
 mod socket;
+mod tunnel;
 
 use std::time::{Duration, Instant};
 
@@ -148,8 +149,8 @@ impl Client {
         Ok(self.sockets.is_none() && self.settings.echo.is_empty() && self.retrying(|| self.http.has_schema())?)
     }
 
-    pub fn get(&self, route: &str) -> Result<Data> {
-        self.retrying(|| self.http.get(route))
+    pub fn tasks(&self, route: &str, split: Option<&str>) -> Result<Data> {
+        self.retrying(|| self.http.tasks(route, split))
     }
 
     /// The replies to the reset and to each action.

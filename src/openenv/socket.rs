@@ -16,8 +16,6 @@ use super::{Fault, MAX_REPLY_BYTES, Reply, Script, Session, invalid, parse, quot
 use crate::config::Server;
 use crate::data::{Data, Fields};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-
 pub struct Pool {
     address: Url,
     token: Option<String>,
@@ -74,12 +72,7 @@ impl Pool {
     /// `None` if the server refuses the upgrade.
     fn connect(&self) -> Result<Option<Connection>, Fault> {
         let unreachable = |error: &dyn std::fmt::Display| Fault::Unreachable(error.to_string());
-        let hosts = self.address.socket_addrs(|| None).map_err(|error| unreachable(&error))?;
-        let mut stream = Err(std::io::Error::from(std::io::ErrorKind::NotFound));
-        for host in &hosts {
-            stream = stream.or_else(|_| TcpStream::connect_timeout(host, CONNECT_TIMEOUT));
-        }
-        let stream = stream.map_err(|error| unreachable(&error))?;
+        let stream = super::tunnel::connect(&self.address).map_err(|error| unreachable(&error))?;
         let timeout = Some(self.timeout);
         (stream.set_read_timeout(timeout).and(stream.set_write_timeout(timeout)).and(stream.set_nodelay(true)))
             .map_err(|error| unreachable(&error))?;

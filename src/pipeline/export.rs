@@ -8,7 +8,7 @@ use candle_core::DType;
 use super::resume::changed_weights;
 use crate::config::{Device, Dtype, KernelChoice, Loaded, Overrides, Quantization, spelling};
 use crate::error::refusal;
-use crate::model::save::{Merge, TOKENIZER_FILES, copy_files};
+use crate::model::save::{Merge, TOKENIZER_FILES, copy_files, write_stop_tokens};
 use crate::model::{Mode, Repository, TensorFiles, adapter};
 use crate::plan::{ModelPlan, Purpose, Record, TRAINED_ON, open_run};
 use crate::progress::Progress;
@@ -51,6 +51,11 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
             copy_files(&Repository::folder(&weights), &[&TOKENIZER_FILES[..], &[TRAINED_ON]].concat(), folder)?;
         } else {
             store::copy_folder(&weights, folder)?;
+        }
+        // The base's settings are merged in, and a run of the first release saved no stop tokens.
+        if is_whole {
+            let stop_tokens = record.details.get("model").map(|model| model["stop_tokens"].clone()).unwrap_or_default();
+            write_stop_tokens(&Repository::folder(folder), &serde_json::from_value::<Vec<u32>>(stop_tokens)?, folder)?;
         }
         verify(folder)?;
         store::write_file(&folder.join("README.md"), card.as_bytes())

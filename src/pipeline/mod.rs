@@ -4,6 +4,7 @@ mod checkpoint;
 mod earlier;
 mod evaluate;
 mod export;
+mod generate;
 mod push;
 mod resume;
 mod run;
@@ -16,13 +17,14 @@ use anyhow::Result;
 use self::checkpoint::State;
 pub use self::evaluate::to_evaluate;
 pub use self::export::{ExportOptions, export};
+pub use self::generate::{Generation, generate, plan_generation};
 pub use self::push::{check_push, push};
 pub use self::resume::{Resume, is_free, resume};
 use self::run::Run;
 use crate::allocator::{FreedMemory, handle_freed_memory};
 use crate::batches::is_out_of_memory;
 use crate::error::OutOfMemory;
-use crate::model::{Decoder, Mode, Params, TensorFiles, adapter};
+use crate::model::{Decoder, Mode, Params, TensorFiles, adapter, save};
 use crate::plan::{Plan, Record, Trained};
 use crate::progress::Progress;
 use crate::sandbox::Sandbox;
@@ -77,6 +79,7 @@ impl Started {
     /// Writes the weights, with the tokenizer and a record of what they were trained on.
     fn save(&self, plan: &Plan, folder: &Path) -> Result<()> {
         plan.model.blueprint.save(&plan.model.repository, &self.params, folder)?;
+        save::write_stop_tokens(&plan.model.repository, &plan.tokenizer.stop_tokens, folder)?;
         self.trained.write(folder)
     }
 

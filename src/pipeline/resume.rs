@@ -12,6 +12,7 @@ use super::{Finished, Started, earlier};
 use crate::config::{Experiment, leaves, matches_key, spelling};
 use crate::error::{Refusal, refusal};
 use crate::model::Mode;
+use crate::model::save::TOKENIZER_FILES;
 use crate::plan::{Plan, Record, scripts};
 use crate::progress::Progress;
 use crate::store::{RunDir, RunFiles, Status, Summary};
@@ -31,6 +32,8 @@ const FREE_KEYS: &[&str] = &[
     "model.max_memory_gb",
     "grpo.reuse_activations",
     "tasks.*.path",
+    "tasks.*.revision",
+    "tasks.*.column_types",
     "tasks.*.rows",
     "tasks.*.command",
     "tasks.*.folder",
@@ -79,7 +82,7 @@ pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progres
     let record: Record = RunFiles::read(&files.plan())?;
     let summary = RunFiles::read::<Summary>(&files.summary()).ok();
     let finished = summary.filter(|summary| from.is_none() && is_finished(summary, plan, &record));
-    let changed = check_settings(plan, &record, *accept_changes)?;
+    let changed = check_settings(plan, (&files, &record), *accept_changes)?;
     if let Some((summary, directory)) = finished.zip(locked.as_ref()) {
         progress.note(&format!("{} has already finished", files.root.display()));
         if Trackers::are_behind(plan.experiment(), &files) {
@@ -146,7 +149,7 @@ fn is_finished(summary: &Summary, plan: &Plan, record: &Record) -> bool {
 }
 
 /// Returns the changes to scoring, in words, if those are accepted.
-fn check_settings(plan: &Plan, record: &Record, accept_changes: bool) -> Result<Vec<String>> {
+fn check_settings(plan: &Plan, (files, record): (&RunFiles, &Record), accept_changes: bool) -> Result<Vec<String>> {
     let is_scoring = |key: &str| SCORING.iter().any(|table| key.starts_with(table));
     let refuse = |key: &str, problem: String| {
         let or_accept = if is_scoring(key) { ", or pass --accept-changes to go on with the new scoring" } else { "" };
@@ -192,14 +195,25 @@ fn check_settings(plan: &Plan, record: &Record, accept_changes: bool) -> Result<
     }
     let model = |record: &Record, part: &str| record.details.get("model").map(|model| model[part].clone());
     let current = plan.record()?;
+    // The first release read some tokenizers otherwise. While their files are those that it saved, such a run goes on.
+    let is_ours = record.is_first_release && has_same_tokenizer(plan, files);
+    if is_ours && model(record, "prompts_hash") != model(&current, "prompts_hash") {
+        accepted.push("prompts are now tokenized as transformers does it".into());
+    }
     for (part, name) in
         [("shape", "config"), ("stop_tokens", "stop tokens"), ("prompts_hash", "tokenizer or chat template")]
     {
-        if model(record, part) != model(&current, part) {
+        if model(record, part) != model(&current, part) && !(part == "prompts_hash" && is_ours) {
             return refuse("model.name", format!("there is a change in the model's {name}"));
         }
     }
     Ok(accepted)
+}
+
+fn has_same_tokenizer(plan: &Plan, files: &RunFiles) -> bool {
+    let saved = files.checkpoints().last().map_or(files.root.join("final"), |step| files.checkpoint(*step));
+    let is_same = |name: &&str| plan.model.repository.contents(name).ok() == Some(std::fs::read(saved.join(name)).ok());
+    TOKENIZER_FILES.iter().all(is_same)
 }
 
 /// Whether the key may change on resume.

@@ -41,7 +41,7 @@ pub struct Run<'a> {
 }
 
 /// For after `steps` updates of the whole run.
-fn player<'a>(plan: &'a Plan, batches: &'a Batches, steps: usize) -> Player<'a> {
+pub(super) fn player<'a>(plan: &'a Plan, batches: &'a Batches, steps: usize) -> Player<'a> {
     let clock = plan.phases.iter().rfind(|phase| phase.start <= steps).map(|phase| Clock {
         global_step: steps - phase.start,
         max_steps: phase.steps,
@@ -226,7 +226,15 @@ impl<'a> Run<'a> {
             }
         }
         let token_ids = self.plan.experiment().log.token_ids;
-        self.directory.log_episodes(&Vec::from_iter(episodes.iter().map(|episode| episode.row(label, token_ids))))?;
+        // An evaluated task's prompt is logged once, for the report.
+        let prompter = self.plan.judge.prompter.as_ref().filter(|_| label.phase == Phase::Eval && label.step == 0);
+        let mut rows = Vec::new();
+        for (index, episode) in episodes.iter().enumerate() {
+            let is_first = index == 0 || episodes[index - 1].group != episode.group;
+            let prompt = prompter.filter(|_| is_first).map(|prompter| prompter.render(&episode.example.task));
+            rows.push(episode.row(label, token_ids, prompt.transpose()?));
+        }
+        self.directory.log_episodes(&rows)?;
         self.directory.log_metrics(&[MetricsRow { label, metrics }])
     }
 

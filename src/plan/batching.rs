@@ -170,6 +170,11 @@ fn advice(experiment: &Experiment, batching: &Batching) -> String {
             ],
         ),
         (
+            "episodes",
+            estimate.episodes_bytes,
+            vec![(true, "a lower `prompts_per_step` or `num_generations`"), (true, "a `limit` on each suite")],
+        ),
+        (
             "KV cache",
             estimate.kv_cache_bytes,
             vec![(batching.rollout_batch_size > 1, "a lower `model.rollout_batch_size`"), shorter],

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::{Purpose, columns};
 use super::suites::{self, Members};
 use crate::config::{BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
@@ -10,15 +11,12 @@ use crate::judge::{Audit, Auditor, Judge};
 use crate::progress::Progress;
 use crate::rollout::Example;
 use crate::task::{Prompter, Stage, Task, TaskSet, plan_stages};
-use crate::template::Template;
 
 pub struct Checked {
     pub loaded: Loaded,
     pub tasks: TaskSet,
     pub judge: Judge,
     pub auditor: Auditor,
-    /// `sft.completion`
-    pub reply: Option<Template>,
     pub members: Members,
     pub warnings: Vec<String>,
 }
@@ -32,25 +30,21 @@ pub fn count_steps(training: &Training, prompts_per_step: usize, iterations: usi
 
 impl Checked {
     /// Checks what scoring needs, and every template.
-    pub fn new(loaded: Loaded, progress: &Progress) -> Result<Self> {
-        let Loaded { experiment, origins, .. } = &loaded;
+    pub fn new(mut loaded: Loaded, progress: &Progress) -> Result<Self> {
+        crate::task::pin_datasets(&mut loaded, progress)?;
         let mut judge = Judge::new(&loaded, progress)?;
         let mut tasks = TaskSet::load(&loaded, &judge.services, &judge)?;
-        judge.prompter = experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, origins, &tasks)).transpose()?;
-        let reply = experiment
-            .sft
-            .as_ref()
-            .map(|sft| tasks.template(&sft.completion, origins.site("sft.completion")))
-            .transpose()?;
+        columns::fill_in(&mut loaded, &tasks)?;
+        let experiment = &loaded.experiment;
+        judge.prompter = experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, &loaded, &tasks)).transpose()?;
         if let Some(prompter) = &judge.prompter {
             let prompts = map_in_order(&tasks.tasks, |task| prompter.hash(task))?;
-            if !loaded.splits_by_position {
+            if !loaded.is_first_release {
                 tasks.join_equal_prompts(&prompts, |source| experiment.tasks[source].options().holdout >= 1.0);
             }
+            let taught = Vec::from_iter(tasks.tasks.iter().filter(|task| !task.held_out && experiment.sft.is_some()));
+            map_in_order(&taught, |task| prompter.with_completion(task, str::to_owned).map(drop))?;
         }
-        map_in_order(&tasks.tasks, |task| {
-            reply.iter().filter(|_| !task.held_out).try_for_each(|reply| reply.render(&task.scope()).map(drop))
-        })?;
         judge.check(&tasks)?;
         let unheld = experiment
             .tasks
@@ -81,16 +75,15 @@ impl Checked {
             loaded,
             tasks,
             judge,
-            reply,
             members: Members::new(),
             warnings,
         })
     }
 
     /// Fills in the defaults that depend on other keys, and checks the keys of training and evaluation against each other.
-    pub fn resolve(mut self) -> Result<Self, Refusal> {
+    pub fn resolve_for(mut self, purpose: Purpose) -> Result<Self, Refusal> {
         let Loaded { experiment, origins, .. } = &mut self.loaded;
-        if experiment.sft.is_none() {
+        if experiment.sft.is_none() && purpose != Purpose::Generate {
             experiment.grpo.get_or_insert_default();
         }
         if let Some(grpo) = &mut experiment.grpo {

@@ -63,7 +63,7 @@ impl Trained {
         if record.purpose != Purpose::Train {
             return Ok(Self::default());
         }
-        if current.loaded.splits_by_position == loaded.splits_by_position && current.tasks.sources == record.tasks {
+        if current.loaded.is_first_release == loaded.is_first_release && current.tasks.sources == record.tasks {
             return Ok(Self::default().with(&current.training_tasks(), &current.judge)?);
         }
         let paths = Vec::from_iter(
@@ -90,7 +90,10 @@ impl Trained {
         for (name, source) in &mut loaded.experiment.tasks {
             let Some(record) = evaluated else { break };
             let then = serde_json::from_value::<Source>(record.experiment["tasks"][name].clone()).ok();
-            let file = |source: &Source| source.path().and_then(|path| Some(path.file_name()?.to_owned()));
+            let file = |source: &Source| match source {
+                Source::Dataset { dataset, .. } => Some(format!("{} {}", dataset.path, dataset.split).into()),
+                source => source.path().and_then(|path| Some(path.file_name()?.to_owned())),
+            };
             let has_changed = record.tasks.get(name).is_none_or(|then| then.hash != tasks.sources[name].hash);
             let has_trained =
                 tasks.tasks.iter().zip(&is_trained).any(|(task, is_trained)| *is_trained && task.source == *name);

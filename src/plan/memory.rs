@@ -14,6 +14,11 @@ const FLOAT: usize = 4;
 /// The program itself, and the tokenizer's tables for each token.
 const PROGRAM_BYTES: usize = 24 << 20;
 const TOKEN_BYTES: usize = 600;
+/// An episode's verdict, what templates see of it, and its row in the log.
+const EPISODE_BYTES: usize = 5000;
+/// A token's id, log-probs and text, in all their copies. A prompt's text is copied for reward functions.
+const SAMPLED_TOKEN_BYTES: usize = 48;
+const PROMPT_TOKEN_BYTES: usize = 12;
 /// What is allowed for the driver's context, cuBLAS and a graph.
 const GPU_RUNTIME_BYTES: usize = 600 << 20;
 /// What is allowed for the text between two turns, whose length is not known beforehand.
@@ -74,6 +79,8 @@ pub struct Estimate {
     pub activations_bytes: usize,
     /// One chunk of logits.
     pub head_bytes: usize,
+    /// The tokens, texts and outcomes of one step's or one evaluation's episodes. They are never on a GPU.
+    pub episodes_bytes: usize,
 }
 
 impl Estimate {
@@ -87,11 +94,12 @@ impl Estimate {
             kv_cache_bytes: self.kv_cache_bytes.max(other.kv_cache_bytes),
             activations_bytes: self.activations_bytes.max(other.activations_bytes),
             head_bytes: self.head_bytes.max(other.head_bytes),
+            episodes_bytes: self.episodes_bytes.max(other.episodes_bytes),
         }
     }
 
     fn totalled(self) -> Self {
-        let held = self.runtime_bytes + self.weights_bytes + self.adapter_and_optimizer_bytes;
+        let held = self.runtime_bytes + self.weights_bytes + self.adapter_and_optimizer_bytes + self.episodes_bytes;
         Self { peak_memory_bytes: held + self.kv_cache_bytes + self.activations_bytes + self.head_bytes, ..self }
     }
 }
@@ -132,6 +140,15 @@ impl<'a> Estimator<'a> {
         };
         let free_rows = model.compute.kernels.free_rows(storage.precision);
         Self { blueprint, idle, loading_bytes, trained_bytes, on_gpu, free_rows }
+    }
+
+    /// Counts episodes that are all held at once.
+    pub fn hold_episodes(&mut self, together: impl IntoIterator<Item = Workload>) {
+        let bytes = |work: Workload| {
+            work.completions() * (EPISODE_BYTES + PROMPT_TOKEN_BYTES * work.prompt_tokens + SAMPLED_TOKEN_BYTES * work.completion_tokens)
+        };
+        let held = together.into_iter().filter(|_| !self.on_gpu).map(bytes).sum();
+        self.idle.episodes_bytes = self.idle.episodes_bytes.max(held);
     }
 
     pub fn loading(&self) -> Estimate {

@@ -4,6 +4,7 @@
 
 mod batching;
 mod checked;
+mod columns;
 mod device;
 mod examples;
 mod lineage;
@@ -47,6 +48,8 @@ use crate::task::{Cursor, SourceRecord, Stage};
 pub enum Purpose {
     Train,
     Evaluate,
+    /// Answers tasks, and writes no run.
+    Generate,
 }
 
 pub struct Options {
@@ -163,7 +166,8 @@ impl PhasePlan {
         let (prompts, prompt_tokens) = (self.prompts_per_step(), longest(examples, |example| example.prompt.len()));
         match &self.method {
             Method::Sft(_) => {
-                let completion_tokens = longest(examples, |example| example.reply.len());
+                let prompt_tokens = longest(examples, |example| example.labelled.prompt.len());
+                let completion_tokens = longest(examples, |example| example.labelled.completion.len());
                 (Workload { prompts, group_size: 1, prompt_tokens, completion_tokens }, Vec::new())
             }
             Method::Grpo(Grpo { num_generations, max_completion_length, max_turns, .. }) => {
@@ -190,20 +194,21 @@ impl Plan {
         let mut checked = Checked::new(loaded, progress)?;
         let scripts = scripts::hash(&checked.loaded.experiment);
         let inherited = match Trained::of_weights(&checked) {
+            _ if purpose == Purpose::Generate => Trained::default(),
             Err(error) if evaluated.is_none() => {
                 checked.warnings.push(format!("some held-out tasks may have been trained on: {error:#}"));
                 Trained::default()
             }
             inherited => inherited?,
         };
-        if !(checked.loaded.splits_by_position && purpose == Purpose::Train) {
+        if !(checked.loaded.is_first_release && purpose == Purpose::Train) {
             inherited.apply(&mut checked, evaluated.as_ref())?;
         }
         let changed = evaluated.iter().flat_map(|run| &run.scripts).flat_map(|then| scripts::changed(then, &scripts));
         checked
             .warnings
             .extend(changed.map(|file| format!("{file} has changed, so this scores otherwise than the run did")));
-        let mut checked = checked.resolve()?;
+        let mut checked = checked.resolve_for(purpose)?;
         if smoke {
             checked.cut_to_smoke_test()?;
         }
@@ -244,7 +249,7 @@ impl Plan {
                     .help("give a task source a `holdout`, or add a suite under `eval.suites`")
                     .into());
             }
-            Purpose::Evaluate => (Vec::new(), Vec::new()),
+            Purpose::Evaluate | Purpose::Generate => (Vec::new(), Vec::new()),
         };
         let Checked { loaded, tasks, judge, warnings, .. } = checked;
         let hardware = Hardware::detect();
@@ -326,13 +331,15 @@ impl Plan {
         };
 
         let state_share = self.phases.iter().map(state_share).fold(0.0, f64::max);
-        let estimator = Estimator::new(&self.model, &self.tokenizer, state_share, self.limit.on_gpu);
+        let mut estimator = Estimator::new(&self.model, &self.tokenizer, state_share, self.limit.on_gpu);
         let (mut training, mut sampling) = (Vec::new(), Vec::new());
         for phase in &self.phases {
             let (passes, turns) = phase.workloads(&self.training_examples);
             training.push((passes, phase.training().micro_batch_size));
+            estimator.hold_episodes(turns.last().copied());
             sampling.extend(turns);
         }
+        let mut evaluated = Vec::new();
         for SuitePlan { examples, decoding, settings, .. } in &self.suites {
             let first = Workload {
                 prompts: examples.len(),
@@ -341,7 +348,9 @@ impl Plan {
                 completion_tokens: decoding.max_length,
             };
             sampling.extend(first.first_and_last(settings.max_turns));
+            evaluated.extend(sampling.last().copied().filter(|_| self.purpose != Purpose::Generate));
         }
+        estimator.hold_episodes(evaluated);
         let chosen = batching::choose(&self.loaded, &estimator, &training, &sampling, &self.limit)?;
 
         (self.checkpointing, self.rollout_batch_size, self.estimate) =

@@ -36,7 +36,7 @@ pub struct Record {
     #[serde(default)]
     pub left_out: Vec<String>,
     #[serde(default = "in_the_first_release")]
-    pub splits_by_position: bool,
+    pub is_first_release: bool,
     #[serde(flatten)]
     pub details: serde_json::Map<String, Value>,
 }
@@ -69,7 +69,7 @@ impl Plan {
     fn prompts_hash(&self) -> String {
         let mut hash = blake3::Hasher::new();
         for example in self.training_examples.iter().chain(self.suites.iter().flat_map(|suite| &suite.examples)) {
-            hash.update(bytemuck::cast_slice(&example.prompt)).update(bytemuck::cast_slice(&example.reply));
+            hash.update(bytemuck::cast_slice(&example.prompt)).update(bytemuck::cast_slice(&example.labelled.completion));
         }
         hash.finalize().to_string()
     }
@@ -120,7 +120,7 @@ impl Plan {
             scripts: Some(self.scripts.clone()),
             changes: Vec::new(),
             left_out: self.left_out.clone(),
-            splits_by_position: self.loaded.splits_by_position,
+            is_first_release: self.loaded.is_first_release,
             details: serde_json::from_value(details)?,
         })
     }

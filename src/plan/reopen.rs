@@ -14,7 +14,7 @@ pub fn open_run(files: &RunFiles, overrides: &Overrides) -> Result<(Loaded, Reco
         return Err(refusal("a run keeps the profile that it began with").help("leave --profile out"));
     }
     let mut loaded = config::load(&files.experiment(), overrides)?;
-    (loaded.profile, loaded.splits_by_position) = (record.profile.clone(), record.splits_by_position);
+    (loaded.profile, loaded.is_first_release) = (record.profile.clone(), record.is_first_release);
     if let Some((then, now)) = record.directory.as_ref().zip(std::path::absolute(&files.root).ok()) {
         let Loaded { experiment, origins, .. } = &mut loaded;
         let is_recorded = |key: &str| origins.place(key).starts_with(&files.experiment().display().to_string());
@@ -31,10 +31,19 @@ pub fn open_run(files: &RunFiles, overrides: &Overrides) -> Result<(Loaded, Reco
     Ok((loaded, record))
 }
 
-/// Holds an experiment to what its run began with, where it leaves that open: the hub commit, the kind of device, the
+/// Holds an experiment to what its run began with, where it leaves that open: the hub commits, the kind of device, the
 /// precision and the rule for the split.
 pub fn keep_choices(loaded: &mut Loaded, record: &Record) {
-    loaded.splits_by_position = record.splits_by_position;
+    loaded.is_first_release = record.is_first_release;
+    for (name, source) in &mut loaded.experiment.tasks {
+        let then = &record.experiment["tasks"][name];
+        if let config::Source::Dataset { dataset, .. } = source
+            && dataset.revision.is_none()
+            && then["path"] == dataset.path
+        {
+            dataset.revision = then["revision"].as_str().map(str::to_owned);
+        }
+    }
     let then = serde_json::from_value::<config::Model>(record.experiment["model"].clone()).ok();
     let Some((model, then)) = loaded.experiment.model.as_mut().zip(then) else { return };
     if model.name == then.name && model.revision.is_none() {

@@ -61,6 +61,7 @@ fn resolve_sampling(suite: &mut Suite, key: &str, origins: &Origins) -> Result<(
         ("num_generations", samples > 1),
         ("top_p", suite.top_p < 1.0),
         ("top_k", suite.top_k > 0),
+        ("min_p", suite.min_p > 0.0),
     ];
     let refuse = |field: &str, problem: &str| {
         Err(origins.refuse(&format!("{key}.{field}"), format!("`{key}.{field}` {problem}")))
@@ -163,6 +164,8 @@ pub fn plan(Checked { loaded, members, .. }: &Checked, examples: &[Example]) -> 
             temperature: suite.temperature as f32,
             top_k: suite.top_k,
             top_p: suite.top_p,
+            min_p: suite.min_p as f32,
+            repetition_penalty: suite.repetition_penalty,
             min_length: resolved(suite.min_completion_length),
             max_length: resolved(suite.max_completion_length),
         };
@@ -174,7 +177,7 @@ pub fn plan(Checked { loaded, members, .. }: &Checked, examples: &[Example]) -> 
 /// Warns of held-out tasks that have a training task's reference answer, or in a run of the first release its prompt.
 pub fn duplicates(checked: &Checked) -> Result<Option<String>, Refusal> {
     let likenesses = |task: &Task| -> Result<_, Refusal> {
-        let prompter = checked.judge.prompter.as_ref().filter(|_| checked.loaded.splits_by_position);
+        let prompter = checked.judge.prompter.as_ref().filter(|_| checked.loaded.is_first_release);
         let reference =
             checked.judge.reference(task)?.map(|code| short_hash(&code.split_whitespace().collect::<String>()));
         let hashes =

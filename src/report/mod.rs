@@ -1,9 +1,11 @@
 //! Results in words and tables, made from run files alone.
 
-mod changes;
+mod browser;
+mod evaluations;
 pub mod page;
 pub mod public;
 mod run;
+mod verdict;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};

@@ -3,8 +3,11 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::browser::Browser;
+use super::evaluations::{self, Episodes, causes};
 use super::page::{Chart, Point, Series, render};
-use super::{breakdown_rows, changes, duration, public, result_rows};
+use super::verdict::{self, Verdict};
+use super::{breakdown_rows, duration, number, public, result_rows};
 use crate::config::{Experiment, leaves};
 use crate::data::{excerpt, unquoted};
 use crate::error::Refusal;
@@ -12,6 +15,7 @@ use crate::plan::{Record, gigabytes};
 use crate::store::{LoggedMetrics, Phase, Rows, RunFiles, Status, Summary, write_file};
 
 const MAX_SETTING_CHARS: usize = 2000;
+const MOST_ROWS: usize = 60;
 
 /// A summary that says `running` is checked against the run's lock.
 pub fn status_in_words(summary: &Summary, files: &RunFiles) -> &'static str {
@@ -102,8 +106,55 @@ impl RunView {
         if marks.len() > 1 { marks } else { Vec::new() }
     }
 
+    /// The sentences that the page opens with.
+    pub fn verdict(&self) -> Result<Vec<String>, Refusal> {
+        let Verdict { results, reasons } = Verdict::of(self, &evaluations::read(&self.files)?);
+        Ok([results, reasons].concat())
+    }
+
+    /// Each evaluation's reward terms and its share of cut-off answers. Of many, evenly spaced ones and the last.
+    fn term_rows(&self) -> Vec<Vec<String>> {
+        let terms = Vec::from_iter(self.record.experiment["reward"]["terms"].as_object().into_iter().flat_map(|terms| terms.keys()));
+        let header = ["suite", "step", "cut off", "mean reward"].into_iter().chain(terms.iter().map(|term| term.as_str()));
+        let mut rows = vec![Vec::from_iter(header.map(String::from))];
+        for suite in self.summary.suites.keys() {
+            let all = Vec::from_iter(self.rows.iter().filter(|row| row.suite.as_ref() == Some(suite)));
+            let is_shown = |index: &usize| index.is_multiple_of(all.len().div_ceil(MOST_ROWS)) || index + 1 == all.len();
+            for LoggedMetrics { step, metrics, .. } in (0..all.len()).filter(is_shown).map(|index| all[index]) {
+                let cut_off = metrics.get("clipped_ratio").map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
+                let names = ["mean_reward".to_owned()].into_iter().chain(terms.iter().map(|term| format!("rewards/{term}/mean")));
+                rows.push([suite.clone(), step.to_string(), cut_off].into_iter().chain(names.map(|name| number(metrics.get(&name)))).collect());
+            }
+        }
+        rows
+    }
+
+    /// Failed episodes by cause: before and after for each suite, and over all of GRPO.
+    fn cause_rows(&self, episodes: &Episodes) -> Vec<Vec<String>> {
+        let mut columns = Vec::new();
+        for (name, suite) in episodes.suites.iter().filter(|(name, _)| self.can_solve(name)) {
+            columns.extend([&suite.first, &suite.latest].into_iter().filter_map(|all| Some((format!("{name}, step {}", all.first()?.step), causes(all)))));
+        }
+        if !self.points(Phase::Grpo, None, "solve_rate").is_empty() {
+            columns.push(("all of GRPO".into(), episodes.training_causes.clone()));
+        }
+        let total = |cause: &String| columns.iter().filter_map(|(_, counts)| counts.get(cause)).sum::<usize>();
+        let mut all = Vec::from_iter(std::collections::BTreeSet::from_iter(columns.iter().flat_map(|(_, counts)| counts.keys())));
+        all.sort_by_key(|cause| std::cmp::Reverse(total(cause)));
+        let row = |first: &str, cell: &dyn Fn(&(String, evaluations::Causes)) -> String| {
+            Vec::from_iter([first.to_owned()].into_iter().chain(columns.iter().map(cell)))
+        };
+        let rows = all.into_iter().take(MOST_ROWS).map(|cause| row(cause, &|(_, counts)| counts.get(cause).unwrap_or(&0).to_string()));
+        [row("the answer", &|(heading, _)| heading.clone())].into_iter().chain(rows).collect()
+    }
+
+    fn can_solve(&self, suite: &str) -> bool {
+        self.summary.suites.get(suite).is_some_and(verdict::can_solve)
+    }
+
     pub fn page(&self) -> Result<String> {
-        let evaluations = changes::read(&self.files)?;
+        let episodes = evaluations::read(&self.files)?;
+        let evaluations = &episodes.suites;
         let experiment = serde_json::from_value::<Experiment>(self.record.experiment.clone()).ok();
         let can_solve = experiment.as_ref().is_none_or(Experiment::can_solve);
         let line =
@@ -122,10 +173,18 @@ impl RunView {
         let terms = terms.map(|term| (term.as_str(), format!("rewards/{term}/mean")));
         let terms = [("total", "reward".to_owned())].into_iter().chain(terms).enumerate();
         let terms = terms.map(|(colour, (label, name))| line(colour, label, self.points(Phase::Grpo, None, &name)));
+        let shares = [
+            ("solved", "solve_rate"),
+            ("cut off", "completions/clipped_ratio"),
+            ("groups with equal rewards", "frac_reward_zero_std"),
+            ("cheats", "cheat_rate"),
+        ];
+        let shares = (0..).zip(shares).map(|(colour, (label, name))| line(colour, label, self.points(Phase::Grpo, None, name)));
         let first = [
             Chart { is_rate: true, ..Chart::new("Evaluations: tasks solved, with 95% intervals", solved) },
             Chart::new("Training reward, and its terms before weighting", terms),
             Chart::new("Evaluations: mean reward, with 95% intervals", rewards),
+            Chart { is_rate: true, ..Chart::new("Shares of each training batch", shares) },
         ];
         let others =
             curves().map(|(title, phase, name)| Chart::new(title, [line(0, name, self.points(phase, None, name))]));
@@ -137,14 +196,19 @@ impl RunView {
         let settings = public.iter().flat_map(leaves).map(|(key, value)| [key, text(value)]);
         let lacks_kl =
             self.record.experiment["grpo"]["beta"] == 0.0 && self.rows.iter().any(|row| row.phase == Phase::Grpo);
-        let changes = evaluations.iter().filter(|_| can_solve).filter_map(|(name, suite)| suite.changes(name));
+        let browsers = evaluations.iter().map(|(name, suite)| Browser::new(name, suite, self.can_solve(name), evaluations.len()));
         let content = json!({
             "facts": self.facts(),
             "warnings": Vec::from_iter(self.summary.error.iter().chain(&self.summary.warnings)),
             "results": result_rows(&self.summary),
             "remarks": Vec::from_iter(lacks_kl.then_some("There is no KL to show, since grpo.beta is 0.")),
-            "breakdown": breakdown_rows(&self.summary),
-            "changes": Vec::from_iter(changes),
+            "verdict": Verdict::of(self, &episodes),
+            "tables": [
+                ("Failures by cause", self.cause_rows(&episodes)),
+                ("Reward terms at each evaluation, before weighting", self.term_rows()),
+                ("By kind of task", breakdown_rows(&self.summary)),
+            ],
+            "browsers": Vec::from_iter(browsers),
             "settings": Vec::from_iter([["key", "value"].map(String::from)].into_iter().chain(settings)),
         });
         render("run", &self.summary.name, charts.collect(), content)

@@ -8,6 +8,8 @@ use crate::config::spelling;
 use crate::data::Fields;
 use crate::engine::Completion;
 use crate::judge::{Judge, Outcome, Terms, Verdict};
+use crate::message::Text;
+use crate::model::Labelled;
 use crate::sandbox::Cheat;
 use crate::stats::mean;
 use crate::store::Label;
@@ -19,7 +21,7 @@ pub struct Example {
     pub task: Arc<Task>,
     pub prompt: Arc<[u32]>,
     /// What supervised training teaches. Otherwise empty.
-    pub reply: Arc<[u32]>,
+    pub labelled: Arc<Labelled>,
 }
 
 pub struct Episode {
@@ -37,6 +39,8 @@ pub struct Episode {
 pub struct Turn {
     pub completion: Completion,
     pub text: String,
+    /// The chat template opened a thinking section before it.
+    pub starts_in_thinking: bool,
     pub verdict: Verdict,
     /// What the model was told next. Empty after the last turn.
     pub feedback: String,
@@ -74,6 +78,8 @@ struct EpisodeRow<'a> {
     stop: Option<Stop>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt: Option<Text>,
     turns: Vec<TurnRow<'a>>,
 }
 
@@ -81,6 +87,8 @@ struct EpisodeRow<'a> {
 struct TurnRow<'a> {
     completion: &'a str,
     truncated: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    starts_in_thinking: bool,
     outcome: &'a Outcome,
     reward: Option<f64>,
     #[serde(skip_serializing_if = "str::is_empty")]
@@ -112,15 +120,21 @@ impl Episode {
         self.turns.iter().map(|turn| &turn.completion)
     }
 
+    /// The tokens that come right before the next completion.
+    pub fn opening(&self) -> &[u32] {
+        self.turns.last().map_or(&self.example.prompt, |turn| &turn.bridge)
+    }
+
     /// The prompt and the first `turns` turns: all that the model has seen when it next writes.
     pub fn transcript(&self, turns: usize) -> Vec<u32> {
         let later = self.turns[..turns].iter().flat_map(|turn| turn.completion.tokens.iter().chain(&turn.bridge));
         self.example.prompt.iter().chain(later).copied().collect()
     }
 
-    pub fn row<'a>(&'a self, label: Label<'a>, token_ids: bool) -> impl Serialize {
+    pub fn row<'a>(&'a self, label: Label<'a>, token_ids: bool, prompt: Option<Text>) -> impl Serialize {
         let turns =
-            self.turns.iter().enumerate().map(|(index, Turn { completion, text, verdict, feedback, .. })| TurnRow {
+            self.turns.iter().enumerate().map(|(index, Turn { completion, text, verdict, feedback, starts_in_thinking, .. })| TurnRow {
+ starts_in_thinking: *starts_in_thinking,
                 completion: text,
                 truncated: !completion.stopped,
                 outcome: &verdict.outcome,
@@ -145,6 +159,7 @@ impl Episode {
             solved: self.verdict().solved,
             stop: self.stop,
             error: self.verdict().error.as_deref(),
+            prompt,
             turns: turns.collect(),
         }
     }

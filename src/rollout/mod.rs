@@ -95,10 +95,11 @@ impl Player<'_> {
         completions: Vec<Completion>,
         first_session: Option<u64>,
     ) -> Result<Vec<Turn>> {
-        let texts = completions
-            .iter()
-            .map(|completion| self.tokenizer.decode(&completion.tokens))
-            .collect::<Result<Vec<_>>>()?;
+        let in_chat = self.judge.prompter.as_ref().is_some_and(Prompter::is_chat);
+        let decode = |(&index, completion): (&usize, &Completion)| {
+            self.tokenizer.decode(&completion.tokens, episodes[index].opening(), in_chat)
+        };
+        let texts = live.iter().zip(&completions).map(decode).collect::<Result<Vec<_>>>()?;
         let attempts = live.iter().zip(&texts).zip(&completions).map(|((&index, text), completion)| {
             let Episode { example, turns, .. } = &episodes[index];
             let earlier = turns.iter().map(|turn| Earlier {
@@ -106,12 +107,11 @@ impl Player<'_> {
                 verdict: &turn.verdict,
                 feedback: &turn.feedback,
             });
-            let prompt = turns.last().map_or(&example.prompt[..], |turn| &turn.bridge);
             Ok(Attempt {
                 task: &example.task,
                 completion: text,
                 tokens: Some(&completion.tokens),
-                is_thinking: self.tokenizer.opens_thinking(prompt)?,
+                is_thinking: self.tokenizer.opens_thinking(episodes[index].opening())?,
                 turn: turns.len() + 1,
                 earlier: earlier.collect(),
                 episode: first_session.map(|first| first + index as u64),
@@ -121,9 +121,12 @@ impl Player<'_> {
         let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
         let verdicts = self.judge.score_all(&attempts, self.clock, self.judge.tolerance(episodes.len()) - lost);
         let verdicts = crate::interrupt::outrank(verdicts)?;
-        let turns = completions.into_iter().zip(texts).zip(verdicts);
+        let opened = Vec::from_iter(attempts.iter().map(|attempt| attempt.is_thinking));
+        drop(attempts);
+        let turns = completions.into_iter().zip(texts).zip(verdicts).zip(opened);
         Ok(turns
-            .map(|((completion, text), verdict)| Turn {
+            .map(|(((completion, text), verdict), starts_in_thinking)| Turn {
+                starts_in_thinking,
                 completion,
                 text,
                 verdict,
@@ -142,9 +145,9 @@ impl Player<'_> {
             (verdict, _) if verdict.done => Some(Stop::Done),
             (verdict, Some((feedback, room))) => {
                 let feedback = feedback.render(&verdict.scope(&episode.example.task))?;
-                let (tokens, in_chat) =
-                    (&turn.completion.tokens, matches!(self.judge.prompter, Some(Prompter::Chat(_))));
-                let bridge = self.tokenizer.encode_feedback(&feedback, tokens[tokens.len() - 1], in_chat)?;
+                let prompter = self.judge.prompter.as_ref().expect("the example was made with it");
+                let (tokens, prompt) = (&turn.completion.tokens, prompter.render(&episode.example.task)?);
+                let bridge = self.tokenizer.encode_feedback(&feedback, tokens[tokens.len() - 1], &prompt)?;
                 let fits = episode.transcript(episode.turns.len()).len() + tokens.len() + bridge.len() <= room;
                 if fits {
                     (turn.feedback, turn.bridge) = (feedback, bridge);

@@ -44,6 +44,8 @@ pub struct LoggedEpisode<Turn = LoggedTurn, Terms = IndexMap<String, Option<f64>
     pub solved: bool,
     /// Why it could not be scored.
     pub error: Option<String>,
+    /// Only on the first episode of each evaluated task.
+    pub prompt: Option<Value>,
     pub turns: Vec<Turn>,
 }
 

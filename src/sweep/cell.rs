@@ -34,6 +34,7 @@ pub struct Planned {
     pub pushes: bool,
     /// The name and the revision.
     pub model: (String, Option<String>),
+    pub requirements: Vec<String>,
     /// An experiment file that stands alone.
     pub experiment: String,
 }
@@ -97,6 +98,7 @@ impl Planner {
             shared_memory_bytes: model.max_memory_gb.is_none().then_some(plan.limit.bytes),
             is_on_gpu: resolved.device == Device::Cuda(0),
             pushes: experiment.export.push.is_some(),
+            requirements: experiment.sandbox.requirements,
             model: (model.name, model.revision),
             experiment: toml::to_string(&table)?,
         };

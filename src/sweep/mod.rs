@@ -147,10 +147,13 @@ impl Sweep {
         }
     }
 
-    /// Downloads the weights, which a compute node may not be able to, and writes each cell's experiment file.
+    /// Downloads the weights and installs the requirements, which a compute node may not be able to. Then writes each cell's experiment file.
     fn prepare(&self, cells: &[&Planned], progress: &Progress) -> Result<Vec<Slot>> {
         for (name, revision) in BTreeSet::from_iter(cells.iter().map(|cell| &cell.model)) {
             TensorFiles::of_model(&Repository::open(name, revision.as_deref(), "config.json", progress)?)?;
+        }
+        for requirements in BTreeSet::from_iter(cells.iter().map(|cell| &cell.requirements).filter(|all| !all.is_empty())) {
+            crate::sandbox::Python::with(requirements, progress)?;
         }
         self.folder.enter(cells, self.profile.as_deref())
     }

@@ -1,61 +1,72 @@
 //! Reads a file of rows, in the format that its ending names.
 
+use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use parquet::file::reader::{FileReader, SerializedFileReader};
-use rayon::prelude::*;
+use indexmap::IndexMap;
+use serde_json::value::RawValue;
 
-use super::table;
-use crate::config::HUB_PREFIX;
+use super::{parquet, table};
+use crate::config::{ColumnType, HUB_PREFIX};
 use crate::data::{self, Data, Rows};
 use crate::error::{Refusal, quoted_list, refusal};
+use crate::hub::dataset::{self, Files};
 use crate::progress::Progress;
 
-const MAX_ROW_BYTES: usize = 16 << 20;
+/// For the columns of a table, whose cells do not say what they are.
+pub type ColumnTypes = BTreeMap<String, ColumnType>;
 
-/// In a table, the columns `texts` are text whatever they look like.
-pub fn read_rows(path: &Path, texts: &[&str], progress: &Progress) -> Result<Rows, Refusal> {
-    let address = path.to_str().filter(|address| address.starts_with(HUB_PREFIX));
-    let cached = address.map(|address| crate::hub::dataset_file(address, progress)).transpose()?;
-    let local = cached.as_deref().unwrap_or(path);
-    let rows = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("parquet") => {
-            parquet(local, path).map_err(|error| refusal(format!("cannot read {}: {error}", path.display())))
-        }
-        Some("csv" | "tsv") => table::parse(&data::read_text(local)?, path, texts),
-        Some("json") => json(&data::read_text(local)?, path),
-        _ => data::parse_rows(&data::read_text(local)?, path),
-    }?;
-    check_sizes(&rows).map(|()| rows)
-}
-
-pub fn check_sizes(rows: &Rows) -> Result<(), Refusal> {
-    match rows.par_iter().find_first(|(_, fields)| fields.values().map(Data::bytes).sum::<usize>() > MAX_ROW_BYTES) {
-        Some((place, _)) => {
-            Err(refusal(format!("this row is over the limit of {} MiB", MAX_ROW_BYTES >> 20)).at(place))
-        }
-        None => Ok(()),
+/// `path` may be an address on the hub.
+pub fn read_rows(path: &Path, types: &ColumnTypes, progress: &Progress) -> Result<Rows, Refusal> {
+    match path.to_str().filter(|address| address.starts_with(HUB_PREFIX)) {
+        Some(address) => read_all(&dataset::addressed(address, progress)?, types, progress),
+        None => read_file(path, path, types, progress),
     }
 }
 
-fn parquet(local: &Path, path: &Path) -> anyhow::Result<Rows> {
-    let reader = SerializedFileReader::new(File::open(local)?)?;
-    let unpacked = reader.metadata().row_groups().iter().map(|group| group.total_byte_size().unsigned_abs());
-    data::check_size(path, unpacked.fold(0, u64::saturating_add), data::MAX_FILE_BYTES)?;
-    let row = |(number, row): (usize, parquet::errors::Result<parquet::record::Row>)| {
-        let fields = Data::of(&row?.to_json_value())?;
-        let Data::Map(fields) = fields else { unreachable!("a row is a map") };
-        Ok((format!("{}, row {number}", path.display()), fields))
+pub fn read_all(files: &Files, types: &ColumnTypes, progress: &Progress) -> Result<Rows, Refusal> {
+    let sizes = files.iter().flat_map(|(_, local)| local.metadata()).map(|file| file.len());
+    data::check_size(Path::new("the data set"), sizes.sum(), data::MAX_FILE_BYTES)?;
+    let mut rows = Rows::new();
+    for (address, local) in files {
+        rows.extend(read_file(local, Path::new(address), types, progress)?);
+    }
+    Ok(rows)
+}
+
+/// `path` is what to call the file.
+fn read_file(local: &Path, path: &Path, types: &ColumnTypes, progress: &Progress) -> Result<Rows, Refusal> {
+    let unreadable = |error: &dyn std::fmt::Display| refusal(format!("cannot read {}: {error}", path.display()));
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let (inner, packing) = name.rsplit_once('.').filter(|(_, ending)| ["gz", "zst"].contains(ending)).unwrap_or((&name, ""));
+    let text = || {
+        let file = || File::open(local).map_err(|error| unreadable(&error));
+        let unpacked: Box<dyn Read> = match packing {
+            "gz" => Box::new(flate2::read::MultiGzDecoder::new(file()?)),
+            "zst" => Box::new(zstd::Decoder::new(file()?).map_err(|error| unreadable(&error))?),
+            _ => return data::read_text(local),
+        };
+        data::read_from(unpacked, path, data::MAX_FILE_BYTES)
     };
-    (1..).zip(reader).map(row).collect()
+    match inner.rsplit_once('.').map_or("", |(_, ending)| ending) {
+        "parquet" => parquet::read(local, path).map_err(|error| unreadable(&error)),
+        ending @ ("csv" | "tsv") => table::parse(&text()?, (path, ending == "tsv"), types, progress),
+        "json" => json(&text()?, path),
+        "xlsx" | "xls" | "ods" | "arrow" | "zip" | "bz2" | "xz" | "yaml" | "yml" => {
+            Err(unreadable(&"this format is not read").help("save it as CSV, JSON Lines or Parquet, or pack it with gzip or zstd"))
+        }
+        _ => data::parse_rows(&text()?, path),
+    }
 }
 
 fn json(text: &str, path: &Path) -> Result<Rows, Refusal> {
-    match Data::parse(text) {
+    let is_json = |text: &str| serde_json::from_str::<&RawValue>(text).is_ok();
+    match serde_json::from_str(text) {
         Ok(whole) => listed(whole, &path.display().to_string()),
         // `datasets` writes JSON Lines under this ending.
-        Err(_) if text.lines().next().is_some_and(|line| Data::parse(line).is_ok()) => data::parse_rows(text, path),
+        Err(_) if text.trim_start().lines().next().is_some_and(is_json) => data::parse_rows(text, path),
         Err(error) => {
             Err(refusal(format!("this is not valid JSON: {error}")).at(format!("{}:{}", path.display(), error.line())))
         }
@@ -63,23 +74,26 @@ fn json(text: &str, path: &Path) -> Result<Rows, Refusal> {
 }
 
 /// The rows of a list, or of the one list of objects in an object.
-pub fn listed(whole: Data, name: &str) -> Result<Rows, Refusal> {
-    let is_rows = |value: &Data| matches!(value, Data::List(items) if matches!(items.first(), Some(Data::Map(_))));
-    let items = match whole {
-        Data::List(items) => items,
-        Data::Map(mut fields) => {
-            fields.retain(|_, value| is_rows(value));
-            return match fields.len() {
-                1 => listed(fields.swap_remove_index(0).expect("there is one").1, name),
-                0 => Err(refusal(format!("{name} holds no list of objects"))),
-                _ => Err(refusal(format!("{name} holds several lists of objects: {}", quoted_list(fields.keys())))),
-            };
+pub fn listed(whole: &RawValue, name: &str) -> Result<Rows, Refusal> {
+    let is_rows = |value: &RawValue| value.get().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
+    let none = || refusal(format!("{name} holds no list of objects"));
+    if let Ok(mut fields) = serde_json::from_str::<IndexMap<String, &RawValue>>(whole.get()) {
+        fields.retain(|_, value| is_rows(value));
+        return match fields.len() {
+            1 => listed(fields[0], name),
+            0 => Err(none()),
+            _ => Err(refusal(format!("{name} holds several lists of objects: {}", quoted_list(fields.keys())))),
+        };
+    }
+    let items: Vec<&RawValue> = serde_json::from_str(whole.get()).map_err(|_| none())?;
+    let row = |(number, item): (usize, &RawValue)| {
+        let place = format!("{name}, row {number}");
+        data::check_row_size(item.get().len()).map_err(|problem| problem.at(&place))?;
+        match Data::parse(item.get()) {
+            Ok(Data::Map(fields)) => Ok((place, fields)),
+            Ok(_) => Err(refusal("this row is not a JSON object").at(place)),
+            Err(error) => Err(refusal(format!("this row is not valid JSON: {error}")).at(place)),
         }
-        _ => return Err(refusal(format!("{name} holds no list of objects"))),
-    };
-    let row = |(number, item): (usize, Data)| match (format!("{name}, row {number}"), item) {
-        (place, Data::Map(fields)) => Ok((place, fields)),
-        (place, _) => Err(refusal("this row is not a JSON object").at(place)),
     };
     (1..).zip(items).map(row).collect()
 }

@@ -1,9 +1,11 @@
 //! Tasks: reading them from their sources, holding some out, and the order in which training draws them.
 
 mod curriculum;
+mod dataset;
 mod files;
 mod generate;
 mod order;
+mod parquet;
 mod prompt;
 mod remote;
 mod source;
@@ -17,10 +19,11 @@ use minijinja::{Value, context};
 use serde::{Deserialize, Serialize};
 
 pub use self::curriculum::{Cursor, Stage, plan_stages};
+pub use self::dataset::pin_datasets;
 pub use self::files::read_rows;
 pub use self::generate::{Breakage, Trial};
 pub use self::order::Order;
-pub use self::prompt::{PromptText, Prompter};
+pub use self::prompt::{Part, Prompter};
 use crate::config::{Loaded, Origins};
 use crate::data::{Data, Fields, map_in_order};
 use crate::error::{Refusal, refusal};

@@ -1,53 +1,186 @@
-//! Renders what the model is shown for a task. Turning that into tokens is the model's job.
+//! Renders what the model is shown for a task, and what SFT teaches it. Turning that into tokens is the model's job.
 
 use super::{Task, TaskSet};
-use crate::config::{Origins, Prompt};
+use crate::config::{Loaded, Prompt};
+use crate::data::{Data, Fields};
 use crate::error::Refusal;
-use crate::template::Template;
+use crate::message::{Conversation, Message, Role, Text};
+use crate::template::{Template, Tree};
 
-pub enum PromptText {
-    Raw(String),
-    /// Roles and their messages.
-    Chat(Vec<(&'static str, String)>),
+/// The columns that TRL hands to the chat template with a row's messages.
+const TOOLS: &str = "tools";
+const KWARGS: &str = "chat_template_kwargs";
+
+pub struct Prompter {
+    system: Option<Template>,
+    /// `prompt.text`, `prompt.user` or `prompt.messages`.
+    body: Template,
+    form: Form,
+    kwargs: Tree,
+    /// `sft.completion`
+    completion: Option<Template>,
+    /// A run of the first release prints whatever a template gives.
+    prints_anything: bool,
 }
 
-pub enum Prompter {
-    Raw(Box<Template>),
-    Chat(Vec<(&'static str, Template)>),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Raw,
+    User,
+    Messages,
+}
+
+/// What a template gives.
+pub enum Part {
+    Text(String),
+    Messages(Vec<Message>),
 }
 
 impl Prompter {
-    pub fn new(prompt: &Prompt, origins: &Origins, tasks: &TaskSet) -> Result<Self, Refusal> {
-        let compile = |key: &str, source: &str| tasks.template(source, origins.site(format!("prompt.{key}")));
-        match (&prompt.text, &prompt.system, &prompt.user) {
-            (Some(text), None, None) => Ok(Self::Raw(compile("text", text)?.into())),
-            (None, system, Some(user)) => {
-                let messages = system.iter().map(|system| ("system", system)).chain([("user", user)]);
-                Ok(Self::Chat(
-                    messages.map(|(role, source)| Ok((role, compile(role, source)?))).collect::<Result<_, _>>()?,
-                ))
-            }
-            (None, _, None) => Err(origins.refuse("prompt", "`prompt` needs `user`, or `text`")),
-            (Some(_), ..) => Err(origins
-                .refuse("prompt.text", "`prompt.text` cannot go with `prompt.system` or `prompt.user`")
-                .help("`text` is the whole raw prompt; `unset` removes an inherited key")),
+    pub fn new(prompt: &Prompt, loaded: &Loaded, tasks: &TaskSet) -> Result<Self, Refusal> {
+        let Loaded { experiment, origins, is_first_release, .. } = loaded;
+        let mut compile = |key: &str, source: &str| {
+            let template = tasks.template(source, origins.site(key))?;
+            Ok(if *is_first_release { template } else { template.for_prompts() })
+        };
+        let forms = [
+            (Form::Raw, "prompt.text", &prompt.text),
+            (Form::User, "prompt.user", &prompt.user),
+            (Form::Messages, "prompt.messages", &prompt.messages),
+        ];
+        let mut given = forms.into_iter().filter_map(|(form, key, source)| Some((form, key, source.as_ref()?)));
+        let (form, key, source) =
+            given.next().ok_or_else(|| origins.refuse("prompt", "`prompt` needs `user`, `messages` or `text`"))?;
+        let chat_only = [("prompt.system", prompt.system.is_some()), (KWARGS, !prompt.chat_template_kwargs.is_empty())];
+        let chat_only = chat_only.into_iter().find(|(_, is_set)| *is_set && form == Form::Raw).map(|(key, _)| key);
+        if let Some(other) = given.next().map(|(_, key, _)| key).or(chat_only) {
+            return Err(origins
+                .refuse(key, format!("`{key}` cannot go with `{other}`"))
+                .help("`text` is the whole raw prompt, and `messages` the whole conversation; `unset` removes an inherited key"));
         }
+        let completion = experiment.sft.as_ref().and_then(|sft| sft.completion.as_ref());
+        Ok(Self {
+            system: prompt.system.as_ref().map(|source| compile("prompt.system", source)).transpose()?,
+            body: compile(key, source)?,
+            form,
+            completion: completion.map(|source| compile("sft.completion", source)).transpose()?,
+            kwargs: Tree::new(&prompt.chat_template_kwargs, &origins.site(format!("prompt.{KWARGS}")), &mut compile)?,
+            prints_anything: *is_first_release,
+        })
+    }
+
+    pub fn is_chat(&self) -> bool {
+        self.form != Form::Raw
     }
 
     /// Equal for tasks whose prompts differ in white space at most.
     pub fn hash(&self, task: &Task) -> Result<u64, Refusal> {
         let texts = match self.render(task)? {
-            PromptText::Raw(text) => vec![text],
-            PromptText::Chat(messages) => messages.into_iter().map(|(_, content)| content).collect(),
+            Text::Raw(text) => vec![text],
+            Text::Chat(chat) => chat.messages.into_iter().filter_map(|message| message.content).collect(),
         };
         Ok(super::short_hash(&Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ")))
     }
 
-    pub fn render(&self, task: &Task) -> Result<PromptText, Refusal> {
-        let message = |(role, template): &(&'static str, Template)| Ok((*role, template.render(&task.scope())?));
-        match self {
-            Self::Raw(template) => template.render(&task.scope()).map(PromptText::Raw),
-            Self::Chat(messages) => messages.iter().map(message).collect::<Result<_, _>>().map(PromptText::Chat),
+    /// What the model is shown. If the messages end with the assistant's, that is the reply, and is left out.
+    pub fn render(&self, task: &Task) -> Result<Text, Refusal> {
+        let mut text = self.as_written(task)?;
+        if let Text::Chat(Conversation { messages, .. }) = &mut text {
+            while messages.pop_if(|last| last.role == Role::Assistant).is_some() {}
+            if messages.is_empty() {
+                return Err(self.body.refuse(&task.scope(), "all its messages are the assistant's"));
+            }
+        }
+        Ok(text)
+    }
+
+    /// Whether the task's messages end with a reply, which [`Self::render`] leaves out.
+    pub fn holds_reply(&self, task: &Task) -> Result<bool, Refusal> {
+        let is_reply = |last: &Message| last.role == Role::Assistant;
+        Ok(matches!(self.as_written(task)?, Text::Chat(chat) if chat.messages.last().is_some_and(is_reply)))
+    }
+
+    /// `sft.completion`, if there is one.
+    pub fn completion(&self, task: &Task) -> Result<Option<Part>, Refusal> {
+        self.completion.as_ref().map(|template| self.part(template, task)).transpose()
+    }
+
+    /// The prompt with the completion that SFT teaches. `escape` is applied to a completion in raw text.
+    pub fn with_completion(&self, task: &Task, escape: impl Fn(&str) -> String) -> Result<Text, Refusal> {
+        let Some((template, completion)) = self.completion.as_ref().zip(self.completion(task)?) else {
+            return match self.as_written(task)? {
+                Text::Chat(chat) if chat.messages.iter().all(|message| message.role != Role::Assistant) => Err(self
+                    .body
+                    .refuse(&task.scope(), "it has no message by the assistant for SFT to learn")
+                    .help("`sft.completion` gives the reply")),
+                whole => Ok(whole),
+            };
+        };
+        Ok(match (self.render(task)?, completion) {
+            (Text::Raw(prompt), Part::Text(reply)) => Text::Raw(prompt + &escape(&reply)),
+            (Text::Raw(_), Part::Messages(_)) => {
+                return Err(template.refuse(&task.scope(), "it gives messages, but `prompt.text` is raw text"));
+            }
+            (Text::Chat(mut chat), completion) => {
+                chat.messages.extend(completion.into_messages(Role::Assistant));
+                Text::Chat(chat)
+            }
+        })
+    }
+
+    fn as_written(&self, task: &Task) -> Result<Text, Refusal> {
+        let scope = task.scope();
+        let refuse = |problem: &str| self.body.refuse(&scope, problem);
+        let body = match self.form {
+            Form::Messages => Part::Messages(Message::list(self.body.data(&scope)?).map_err(|why| refuse(&why))?),
+            Form::Raw | Form::User => self.part(&self.body, task)?,
+        };
+        let mut template_kwargs = match (&body, self.form) {
+            (Part::Text(text), Form::Raw) => return Ok(Text::Raw(text.clone())),
+            (Part::Messages(_), Form::Raw) => return Err(refuse("it gives messages").help("use `prompt.messages`")),
+            (Part::Messages(_), _) => own_kwargs(task).map_err(|why| refuse(&why))?,
+            (Part::Text(_), _) => Fields::new(),
+        };
+        for (name, value) in self.kwargs.render(&scope)? {
+            template_kwargs.entry(name).or_insert(value);
+        }
+        let mut messages = body.into_messages(Role::User);
+        if let Some(system) = &self.system {
+            if messages[0].role == Role::System {
+                return Err(refuse("its messages start with a system message, and `prompt.system` gives another"));
+            }
+            messages.insert(0, Message::new(Role::System, system.render(&scope)?));
+        }
+        Ok(Text::Chat(Conversation { messages, template_kwargs }))
+    }
+
+    fn part(&self, template: &Template, task: &Task) -> Result<Part, Refusal> {
+        let scope = task.scope();
+        let is_list = !self.prints_anything && template.is_expression();
+        match is_list.then(|| template.data(&scope).ok()).flatten().filter(Message::is_list) {
+            Some(list) => Message::list(list).map(Part::Messages).map_err(|why| template.refuse(&scope, why)),
+            None => template.render(&scope).map(Part::Text),
         }
     }
+}
+
+impl Part {
+    fn into_messages(self, role: Role) -> Vec<Message> {
+        match self {
+            Self::Text(text) => vec![Message::new(role, text)],
+            Self::Messages(messages) => messages,
+        }
+    }
+}
+
+fn own_kwargs(task: &Task) -> Result<Fields, String> {
+    let column = |name: &str| task.field(name).filter(|value| value.as_text() != Some(""));
+    let read = |name: &str| column(name).map(|value| value.decode::<Data>()).transpose();
+    let (Ok(kwargs @ (None | Some(Data::Map(_)))), Ok(tools)) = (read(KWARGS), read(TOOLS)) else {
+        return Err(format!("the row's `{TOOLS}` or `{KWARGS}` is not JSON of the right kind"));
+    };
+    let mut kwargs = if let Some(Data::Map(kwargs)) = kwargs { kwargs } else { Fields::new() };
+    kwargs.extend(tools.map(|tools| (TOOLS.to_owned(), tools)));
+    kwargs.retain(|_, value| *value != Data::Null);
+    Ok(kwargs)
 }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::generate::{self, Trial};
 use super::remote::Remote;
 use super::{Task, content_hash, files, lot};
-use crate::config::{Count, Loaded, Source, SourceOptions};
+use crate::config::{ColumnType, Count, Loaded, Source, SourceOptions};
 use crate::data::{self, Data, Fields, Rows};
 use crate::error::{Refusal, refusal};
 use crate::seed::Seed;
@@ -45,7 +45,9 @@ impl Reader<'_> {
     pub fn tasks(&self) -> Result<Vec<Task>> {
         let options = self.source().options();
         let filter = options.filter.as_ref().map(|filter| self.expression("filter", filter)).transpose()?;
-        let rows = self.rows()?.into_par_iter().enumerate();
+        let rows = self.rows()?;
+        self.check_column_types(&rows[0].1)?;
+        let rows = rows.into_par_iter().enumerate();
         let read: Vec<_> = rows.map(|(index, (place, fields))| self.task(options, index + 1, &place, fields)).collect();
         let mut tasks = Vec::new();
         for task in read {
@@ -77,18 +79,24 @@ impl Reader<'_> {
             | Source::Probes { path, .. } => {
                 let place = self.loaded.origins.place(&self.key("path"));
                 let rows =
-                    files::read_rows(path, &[], &self.services.progress).map_err(|problem| problem.or_at(place))?;
+                    files::read_rows(path, &self.source().options().column_types, &self.services.progress).map_err(|problem| problem.or_at(place))?;
                 (path.display().to_string(), rows)
             }
-            Source::Inline { rows, .. } | Source::Openenv { rows: Some(rows), route: None, .. } => {
+            Source::Dataset { dataset, options } => {
+                let rows = super::dataset::read(dataset, options, &self.services.progress);
+                let place = self.loaded.origins.place(&self.key("path"));
+                (format!("`{}` of {}", dataset.split, dataset.path), rows.map_err(|problem| problem.or_at(place))?)
+            }
+            Source::Inline { rows, .. } | Source::Openenv { rows: Some(rows), route: None, split: None, .. } => {
                 (format!("`{}`", self.key("rows")), self.inline(rows)?)
             }
-            Source::Openenv { rows: None, route: Some(route), .. } => {
-                (format!("the server's {route}"), files::listed(self.services.server()?.get(route)?, route)?)
+            Source::Openenv { rows: None, route: Some(route), split, .. } => {
+                let listed = serde_json::value::to_raw_value(&self.services.server()?.tasks(route, split.as_deref())?)?;
+                (format!("the server's {route}"), files::listed(&listed, route)?)
             }
             Source::Openenv { .. } => {
                 return Err(self
-                    .refuse("type", format!("`tasks.{}` needs either `rows` or `route`", self.name))
+                    .refuse("type", format!("`tasks.{}` needs either `rows` or `route`, and `split` goes with `route`", self.name))
                     .into());
             }
             Source::Command { program, .. } => {
@@ -97,10 +105,23 @@ impl Reader<'_> {
                     .map_err(|error| self.refuse("command", format!("`{key}` failed: {error:#}")))?;
                 let output = format!("the output of `{key}`");
                 let rows = data::parse_rows(&printed, Path::new(&output))?;
-                files::check_sizes(&rows).map(|()| (output, rows))?
+                (output, rows)
             }
         };
         if rows.is_empty() { Err(self.refuse("path", format!("{field} holds no tasks")).into()) } else { Ok(rows) }
+    }
+
+    /// Only a table's columns take a type from the experiment.
+    fn check_column_types(&self, first: &Fields) -> Result<(), Refusal> {
+        for (name, kind) in &self.source().options().column_types {
+            let problem = match first.get(name).or(first.get(&super::table::plain_name(name))) {
+                None => self.refuse("column_types", format!("there is no column `{name}`")).suggest(name, first.keys()),
+                Some(value) if matches!(value, Data::Text(_)) == (*kind == ColumnType::Text) => continue,
+                Some(_) => self.refuse("column_types", format!("`{}` is for CSV and TSV", self.key("column_types"))),
+            };
+            return Err(problem);
+        }
+        Ok(())
     }
 
     fn inline(&self, rows: &[toml::Table]) -> Result<Rows, Refusal> {
@@ -122,7 +143,7 @@ impl Reader<'_> {
         };
         let id = options.id_field.as_ref().map(|field| named(field, "id_field")).transpose()?.or(fields.get("id"));
         let is_split = options.holdout > 0.0 && options.holdout < 1.0;
-        let is_split_by_content = id.is_none() && is_split && !self.loaded.splits_by_position;
+        let is_split_by_content = id.is_none() && is_split && !self.loaded.is_first_release;
         let id = match id.map(|id| id.as_name().ok_or(id)) {
             Some(Ok(id)) => id.to_owned(),
             Some(Err(other)) => {
@@ -167,7 +188,7 @@ impl Reader<'_> {
     fn generated(&self, rows: Vec<Task>) -> Result<Vec<Task>> {
         let Self { services, trial, .. } = *self;
         match self.source() {
-            Source::File { .. } | Source::Inline { .. } | Source::Command { .. } => Ok(rows),
+            Source::File { .. } | Source::Dataset { .. } | Source::Inline { .. } | Source::Command { .. } => Ok(rows),
             Source::Openenv { variants, setup, .. } => {
                 let remote = Remote::new(self, setup)?;
                 let visit = |task: &Task| remote.visit(task, self.seed(task));

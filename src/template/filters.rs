@@ -1,11 +1,12 @@
 //! The filters that experiment files have beyond Jinja's own.
 
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, Value};
+use minijinja::value::{Kwargs, Rest, ValueKind};
+use minijinja::{Environment, Error, State, Value};
 use similar::TextDiff;
 
 use super::jinja::failure;
 use crate::data::Data;
+use crate::message::Message;
 
 pub fn add_to(environment: &mut Environment) {
     environment.add_filter("repr", |value: &Value| Data::from_value(value).map(|data| data.repr()).map_err(failure));
@@ -13,6 +14,26 @@ pub fn add_to(environment: &mut Environment) {
     environment.add_filter("unified_diff", |old: &str, new: &str, options: Kwargs| -> Result<String, Error> {
         let context: Option<usize> = options.get("context")?;
         options.assert_all_used().map(|()| unified_diff(old, new, context.unwrap_or(3)))
+    });
+}
+
+/// `fields` are those of `task` that the template names.
+pub fn guard_prompts(environment: &mut Environment, fields: Vec<String>) {
+    for name in ["default", "d"] {
+        environment.add_filter(name, |state: &State, value: Value, arguments: Rest<Value>| {
+            minijinja::filters::default(state, if value.is_none() { &Value::UNDEFINED } else { &value }, arguments)
+        });
+    }
+    environment.set_formatter(move |output, state, value| {
+        let task = state.lookup("task").filter(|_| value.is_none());
+        let is_null = |name: &&String| task.iter().any(|task| task.get_attr(name).is_ok_and(|field| field.is_none()));
+        if let Some(name) = fields.iter().find(is_null) {
+            return Err(failure(format!("`task.{name}` is null; `| default('')` or the source's `filter` handles such rows")));
+        }
+        if value.kind() == ValueKind::Seq && Data::from_value(value).is_ok_and(|list| Message::is_list(&list)) {
+            return Err(failure("it would print a list of messages as text; `prompt.messages` takes one, and `| tojson` prints one"));
+        }
+        minijinja::escape_formatter(output, state, value)
     });
 }
 

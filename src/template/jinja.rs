@@ -5,11 +5,13 @@ use std::io;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
+use super::nesting;
 use crate::data::Data;
 
 /// Instructions that one rendering may execute.
 const FUEL: u64 = 10_000_000;
 const MAX_TEXT_BYTES: usize = 32 << 20;
+const MAX_RECURSION: usize = 200;
 const MAX_INDENT: usize = 100;
 
 pub fn environment() -> Environment<'static> {
@@ -18,7 +20,13 @@ pub fn environment() -> Environment<'static> {
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    environment.add_filter(nesting::FILTER, nesting::bounded);
+    environment.set_recursion_limit(MAX_RECURSION);
     environment
+}
+
+pub fn add(environment: &mut Environment, name: &str, source: &str) -> Result<(), Error> {
+    environment.add_template_owned(name.to_owned(), nesting::guard(source, false)?)
 }
 
 /// Stops as soon as the text is too long.

@@ -2,6 +2,7 @@
 
 mod filters;
 pub mod jinja;
+mod nesting;
 mod tree;
 
 use std::collections::BTreeSet;
@@ -54,7 +55,7 @@ pub struct Template {
 impl Template {
     pub fn new(source: &str, site: Site) -> Result<Self, Refusal> {
         let mut text = STRICT.clone();
-        text.add_template_owned("", source.to_owned()).map_err(|error| invalid(&site, &error))?;
+        jinja::add(&mut text, "", source).map_err(|error| invalid(&site, &error))?;
         let names = text.get_template("").map_err(|error| invalid(&site, &error))?.undeclared_variables(true);
         let inner = source.trim().strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
         let inner = inner.filter(|inner| !inner.contains("{{") && !inner.starts_with(['-', '+']));
@@ -63,7 +64,8 @@ impl Template {
     }
 
     pub fn expression(source: &str, site: Site) -> Result<Self, Refusal> {
-        let expression = STRICT.compile_expression_owned(source.to_owned()).map_err(|error| {
+        let expression = nesting::guard(source, true).and_then(|source| STRICT.compile_expression_owned(source));
+        let expression = expression.map_err(|error| {
             let refusal = invalid(&site, &error);
             if source.contains("{{") {
                 refusal.help("this key takes a bare expression, without {{ }}")
@@ -90,6 +92,18 @@ impl Template {
             names: names.into_iter().collect(),
             tests_for_absence,
         }
+    }
+
+    /// For text that a model reads or learns. A field that is null counts as missing, and messages are never printed.
+    pub fn for_prompts(mut self) -> Self {
+        let fields = self.names.iter().filter_map(|name| name.strip_prefix("task.")).filter(|name| !name.contains('.'));
+        filters::guard_prompts(Arc::make_mut(&mut self.text), fields.map(str::to_owned).collect());
+        self
+    }
+
+    /// Whether its value keeps its type.
+    pub fn is_expression(&self) -> bool {
+        self.expression.is_some()
     }
 
     pub fn render(&self, scope: &Scope) -> Result<String, Refusal> {

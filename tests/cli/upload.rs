@@ -52,7 +52,9 @@ impl State {
                 json!({"url": format!("{address}/me/{name}")})
             }
             ("GET", ["api", "models", "me", name]) => {
-                json!({"id": format!("me/{name}"), "private": self.repositories[*name].private})
+                let Repository { private, files } = &self.repositories[*name];
+                let siblings = Value::from_iter(files.keys().map(|path| json!({"rfilename": path})));
+                json!({"id": format!("me/{name}"), "private": private, "siblings": siblings})
             }
             ("GET", ["api", "models", "me", name, "tree", "main"]) => {
                 let files = self.repositories[*name].files.keys();

@@ -29,7 +29,7 @@ use self::view::{Floats, edit, fresh};
 use super::projection::{frozen_as, in_parts};
 use super::{
     AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Projection, Rotation, Sampling,
-    Stored, TokenStats,
+    Stored, Slopes, TokenStats,
 };
 
 pub struct Cpu(Isa);
@@ -136,7 +136,7 @@ impl Kernels for Cpu {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[f32],
+        slopes: &[Slopes],
         temperature: f32,
     ) -> Result<Tensor> {
         overwrite(&logits, |logits| unsafe { rows::logits_backward(logits, stats, slopes, temperature) })?;

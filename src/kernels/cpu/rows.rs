@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::math::{add_scaled, dot, exp, largest, sigmoid};
-use crate::kernels::{AdamStep, Draw, Sampling, TokenStats, sampling, team};
+use crate::kernels::{AdamStep, Draw, Sampling, Slopes, TokenStats, sampling, team};
 
 /// The fewest values worth handing to another thread.
 const TASK: usize = 1 << 13;
@@ -118,12 +118,14 @@ pub fn token_stats(logits: &[f32], tokens: &[u32], temperature: f32) -> Vec<Toke
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn logits_backward(logits: &mut [f32], stats: &[TokenStats], slopes: &[f32], temperature: f32) {
+pub fn logits_backward(logits: &mut [f32], stats: &[TokenStats], slopes: &[Slopes], temperature: f32) {
     let (width, coldness) = (logits.len() / stats.len(), temperature.recip());
     each_row(logits, width, |row, logits| {
-        let (slope, log_sum) = (slopes[row] * coldness, stats[row].log_sum);
+        let (slope, by_entropy) = (slopes[row].logprob * coldness, slopes[row].entropy * coldness);
+        let TokenStats { log_sum, entropy, .. } = stats[row];
         for logit in logits.iter_mut() {
-            *logit = -slope * exp(logit.mul_add(coldness, -log_sum));
+            let logprob = logit.mul_add(coldness, -log_sum);
+            *logit = -by_entropy.mul_add(logprob + entropy, slope) * exp(logprob);
         }
         logits[stats[row].token as usize] += slope;
     });

@@ -26,7 +26,7 @@ use super::resident::Resident;
 use super::twins::{self, Operation};
 use super::{
     AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Narrow, Precision,
-    Projection, Rotation, Sampling, Segment, Stored, TokenStats,
+    Projection, Rotation, Sampling, Slopes, Segment, Stored, TokenStats,
 };
 use crate::seed::Seed;
 
@@ -216,24 +216,24 @@ impl Kernels for Gpu {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[f32],
+        slopes: &[Slopes],
         temperature: f32,
     ) -> Result<Tensor> {
         unless_portable!(self, Logprobs, logits_backward(logits, stats, slopes, temperature));
         let ids = self.upload(stats.iter().map(|row| row.token))?;
-        let rows = self.upload(stats.iter().zip(slopes).flat_map(|(row, slope)| [row.log_sum, *slope]))?;
+        let rows = self.upload(stats.iter().zip(slopes).flat_map(|(row, slopes)| [row.log_sum, row.entropy, slopes.logprob, slopes.entropy]))?;
         let arguments = arguments![&logits, logits.dim(1)?, &ids, &rows, temperature];
         self.each_value("logits_backward", logits.elem_count(), arguments).map(|()| logits)
     }
 
     fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>> {
         unless_portable!(self, Sampling, sample(logits, rule, draws));
-        let (&Sampling { temperature, top_k, top_p, stop_tokens }, (rows, vocab)) = (rule, logits.dims2()?);
+        let (&Sampling { temperature, top_k, top_p, min_p, stop_tokens }, (rows, vocab)) = (rule, logits.dims2()?);
         let stops = (!stop_tokens.is_empty()).then(|| self.upload(stop_tokens.iter().copied())).transpose()?;
         let draws = self.upload(draws.iter().flat_map(|draw| [draw.uniform, draw.may_stop.into()]))?;
         let (scratch, chosen) = (self.floats(logits.shape())?, self.driver.empty(rows.into(), DType::U32)?);
         let mut arguments = arguments![logits, vocab, &draws, stops.as_ref(), stop_tokens.len(), temperature];
-        arguments.extend(arguments![top_k.min(vocab), top_p as f32, &scratch, &chosen]);
+        arguments.extend(arguments![top_k.min(vocab), top_p as f32, min_p, &scratch, &chosen]);
         self.each_row("sample", rows, arguments).and_then(|()| chosen.to_vec1())
     }
 

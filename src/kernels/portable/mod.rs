@@ -8,7 +8,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use super::resident::Resident;
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Stored,
+    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Slopes, Stored,
     TokenStats, sampling,
 };
 
@@ -152,14 +152,20 @@ impl Kernels for Portable {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[f32],
+        slopes: &[Slopes],
         temperature: f32,
     ) -> Result<Tensor> {
-        let slopes = column(slopes.iter().map(|slope| slope / temperature), &logits)?;
+        let by_logprob = column(slopes.iter().map(|slopes| slopes.logprob / temperature), &logits)?;
         let log_sums = column(stats.iter().map(|row| row.log_sum), &logits)?;
         let tokens = column(stats.iter().map(|row| row.token), &logits)?;
-        let probabilities = (logits / f64::from(temperature))?.broadcast_sub(&log_sums)?.exp()?;
-        probabilities.broadcast_mul(&slopes.neg()?)?.scatter_add(&tokens, &slopes, 1)
+        let logprobs = (logits / f64::from(temperature))?.broadcast_sub(&log_sums)?;
+        let mut factors = by_logprob.clone();
+        if slopes.iter().any(|slopes| slopes.entropy != 0.0) {
+            let by_entropy = column(slopes.iter().map(|slopes| slopes.entropy / temperature), &logprobs)?;
+            let entropies = column(stats.iter().map(|row| row.entropy), &logprobs)?;
+            factors = logprobs.broadcast_add(&entropies)?.broadcast_mul(&by_entropy)?.broadcast_add(&factors)?;
+        }
+        logprobs.exp()?.broadcast_mul(&factors.neg()?)?.scatter_add(&tokens, &by_logprob, 1)
     }
 
     fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>> {

@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use hf_hub::{HFError, HFRepositorySync, RepoTypeModel};
 use serde_json::{Map, Value};
 
 use crate::data::read_text;
 use crate::error::{Refusal, refusal};
-use crate::hub::{self, explain, is_offline, not_cached};
+use crate::hub::{Kind, Remote};
 use crate::progress::Progress;
 
 pub struct Repository {
@@ -23,9 +22,8 @@ pub struct Repository {
 }
 
 struct Hub {
-    client: HFRepositorySync<RepoTypeModel>,
-    revision: String,
-    progress: Progress,
+    remote: Remote,
+    commit: String,
 }
 
 impl Repository {
@@ -40,19 +38,16 @@ impl Repository {
             return Err(refusal(format!("there is no folder {name}")));
         }
         if repository.folder.is_relative() {
-            let (owner, model) = hf_hub::split_id(name);
-            let client = hub::connect().map_err(|error| explain(name, &error))?.model(owner, model);
-            let mut hub = Hub { client, revision: revision.unwrap_or("main").to_owned(), progress: progress.clone() };
-            let path = hub.fetch(first_file, is_offline()).map_err(|error| explain(name, &error))?;
-            repository.folder = path.with_file_name("");
-            hub.revision = repository.folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            repository.hub = Some(hub);
+            let remote = Remote::new(Kind::Model, name, progress);
+            let (commit, _) = remote.fetch(revision.unwrap_or("main"), first_file)?.ok_or_else(|| remote.lacks(first_file))?;
+            repository.folder = remote.cache.snapshot(&commit);
+            repository.hub = Some(Hub { remote, commit });
         }
         Ok(repository)
     }
 
     pub fn commit(&self) -> Option<&str> {
-        self.hub.as_ref().map(|hub| hub.revision.as_str())
+        self.hub.as_ref().map(|hub| hub.commit.as_str())
     }
 
     /// The file's path, if it is here already.
@@ -63,16 +58,7 @@ impl Repository {
     /// The file's path, after downloading it if need be. `None` if the repository has no such file.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>, Refusal> {
         let Some(hub) = &self.hub else { return Ok(self.at_hand(file)) };
-        // The cache also remembers which files a commit lacks.
-        let fetched = match hub.fetch(file, true) {
-            Err(HFError::LocalEntryNotFound { .. }) if !is_offline() => hub.fetch(file, false),
-            cached => cached,
-        };
-        match fetched {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(explain(&self.name, &error)),
-        }
+        Ok(hub.remote.fetch(&hub.commit, file)?.map(|(_, path)| path))
     }
 
     /// From now on [`Self::contents`] gives these files as they are now.
@@ -93,9 +79,9 @@ impl Repository {
     }
 
     pub fn lacks(&self, file: &str) -> Refusal {
-        match self.hub {
-            Some(_) if is_offline() => not_cached(&format!("{file} of {}", self.name)),
-            _ => refusal(format!("{} has no {file}", self.name)),
+        match &self.hub {
+            Some(hub) => hub.remote.lacks(file),
+            None => refusal(format!("{} has no {file}", self.name)),
         }
     }
 
@@ -106,11 +92,5 @@ impl Repository {
             .map_err(|error| refusal(format!("{} is not a JSON object: {error}", path.display())))?;
         fields.retain(|_, value| !value.is_null());
         Ok(fields)
-    }
-}
-
-impl Hub {
-    fn fetch(&self, file: &str, cached_only: bool) -> Result<PathBuf, HFError> {
-        hub::fetch(&self.client, (&self.revision, file), cached_only, &self.progress)
     }
 }

@@ -1,34 +1,32 @@
 //! Between text and tokens: the tokenizer, the chat template and the tokens that end a completion.
 
 mod chat;
+mod escape;
+mod labels;
+mod rebuild;
 mod words;
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 use tokenizers::{Encoding, Token};
 
-use self::chat::ChatTemplate;
-pub use self::chat::Message;
+use self::chat::{ChatTemplate, REPLY, after_reply};
+use self::escape::Escaper;
+pub use self::labels::Labelled;
 use self::words::Words;
 use super::Repository;
-use crate::data::read_text;
+use crate::data::{Fields, read_text};
 use crate::error::{Refusal, refusal};
+use crate::message::{Conversation, Message, Role, Text};
 use crate::template::describe;
 use crate::thinking;
 
-/// A character that Unicode reserves for internal use. It breaks up special tokens in users' text.
-const BREAKER: char = '\u{fdd0}';
-/// Stands for the model's reply, to find what a chat template puts after one.
-const REPLY: &str = "<a reply>";
-
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// Reads special tokens as ordinary text. It is large and rarely needed.
-    literal: OnceLock<tokenizers::Tokenizer>,
     words: Option<Words>,
+    escaper: Escaper,
     special: BTreeMap<u32, String>,
     /// Or why there is none.
     chat: Result<ChatTemplate, String>,
@@ -48,6 +46,9 @@ impl Tokenizer {
 
         let mut config = repository.json("special_tokens_map.json")?;
         config.extend(repository.json("tokenizer_config.json")?);
+        if repository.json("config.json")?.get("model_type").is_none_or(|family| family != "phi3") {
+            rebuild::as_transformers_does(&mut inner, &config).map_err(damaged)?;
+        }
         let named_token = |(name, value): (&String, &Value)| {
             let token = value.as_str().or(value["content"].as_str()).filter(|_| name.ends_with("_token"))?;
             Some((name.clone(), token.to_owned()))
@@ -72,10 +73,17 @@ impl Tokenizer {
         let special =
             added.iter().filter(|(_, token)| token.special).map(|(id, token)| (*id, token.content.clone())).collect();
         let words = Words::of(&inner);
+        let frame = chat.as_ref().map(frame_of).unwrap_or_default();
+        let marks_turns = |token: &&tokenizers::AddedToken| {
+            let is_framing = frame.contains(&token.content) && !token.content.trim().is_empty();
+            (token.special || is_framing) && !thinking::is_tag(&token.content)
+        };
+        let turn_tokens = added.values().filter(marks_turns).map(|token| token.content.as_str());
+        let escaper = Escaper::new(turn_tokens, &mut inner).map_err(damaged)?;
         let mut tokenizer = Self {
             inner,
-            literal: OnceLock::new(),
             words,
+            escaper,
             special,
             chat,
             stop_tokens: Vec::new(),
@@ -93,108 +101,110 @@ impl Tokenizer {
 
     /// The last token, white space aside, that the template puts after an assistant's reply.
     fn last_of_a_turn(&self) -> Option<u32> {
-        let turns =
-            [("user", "question"), ("assistant", REPLY)].map(|(role, text)| Message { role, content: text.into() });
-        let text = self.chat.as_ref().ok()?.render(&turns, false).ok()?;
-        encode(&self.inner, text.rsplit_once(REPLY)?.1.trim_end()).ok()?.pop()
+        let turns = [Message::new(Role::User, "question"), Message::new(Role::Assistant, REPLY)];
+        let text = self.chat.as_ref().ok()?.render(&turns, &Fields::new(), false).ok()?;
+        let closing = after_reply(&text).ok()?;
+        // Phi's templates end a whole conversation with one more token, which is not part of the turn.
+        let longer = [&turns[..], &turns[..1]].concat();
+        let longer = self.chat.as_ref().ok()?.render(&longer, &Fields::new(), true).unwrap_or_default();
+        let [alone, followed] = [closing, after_reply(&longer).unwrap_or(closing)].map(|text| encode(&self.inner, text));
+        let (alone, followed) = (alone.ok()?, followed.ok()?);
+        let is_visible = |token: &&u32| self.inner.decode(&[**token], false).is_ok_and(|text| !text.trim().is_empty());
+        let shared = alone.iter().zip(&followed).take_while(|(one, other)| one == other).count();
+        alone[..shared].iter().rfind(is_visible).or(alone.iter().rfind(is_visible)).copied()
+    }
+
+    /// Raw text, or messages and the opening of the assistant's turn. Only the chat template can mark a turn.
+    pub fn encode_prompt(&self, prompt: &Text) -> Result<Vec<u32>> {
+        match prompt {
+            Text::Raw(text) => self.encode_text(text),
+            Text::Chat(conversation) => self.encode_plain(&self.render(conversation)?),
+        }
     }
 
     /// Raw text, in which special tokens count, with whatever the tokenizer puts around it.
-    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+    fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = self.encode_plain(text)?.into_iter().map(|id| Token::new(id, String::new(), (0, 0)));
         let encoding = self.inner.post_process(Encoding::from_tokens(tokens.collect(), 0), None, true);
         Ok(encoding.map_err(|error| anyhow!(error))?.get_ids().to_vec())
     }
 
-    /// The messages and the opening of the assistant's turn. Only the template can make special tokens.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_rendered(&self.render(messages)?)
-    }
-
     /// What stands between a completion and the next one in an episode: the end of its turn, unless it sampled that
     /// itself, the feedback, and the opening of the next turn. Earlier tokens are never encoded again.
-    pub fn encode_feedback(&self, feedback: &str, last_token: u32, in_chat: bool) -> Result<Vec<u32>> {
-        if !in_chat {
-            return self.encode_literal(feedback);
-        }
-        let turns = [("user", "question"), ("assistant", REPLY), ("user", feedback)];
-        let text = self.render(&turns.map(|(role, text)| Message { role, content: text.into() }))?;
+    pub fn encode_feedback(&self, feedback: &str, last_token: u32, prompt: &Text) -> Result<Vec<u32>> {
+        let Text::Chat(Conversation { template_kwargs, .. }) = prompt else {
+            return self.encode_continuation(&self.escaper.text(feedback));
+        };
+        let turns = [(Role::User, "question"), (Role::Assistant, REPLY), (Role::User, feedback)];
+        let messages = turns.map(|(role, text)| Message::new(role, text)).into();
+        let text = self.render(&Conversation { messages, template_kwargs: template_kwargs.clone() })?;
         let (_, after) =
             text.split_once(REPLY).ok_or_else(|| refusal("the model's chat template drops earlier replies"))?;
-        let tokens = self.encode_rendered(after)?;
+        let tokens = self.encode_continuation(after)?;
         let ended = tokens.iter().position(|&token| Some(token) == self.end_of_turn && token == last_token);
         Ok(tokens[ended.map_or(0, |end| end + 1)..].to_vec())
     }
 
-    fn render(&self, messages: &[Message]) -> Result<String, Refusal> {
+    /// For text that does not start a sequence, where SentencePiece would put a space.
+    fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_plain(&format!("{}{text}", escape::BREAKER))
+    }
+
+    /// The text, made unable to hold a token that marks a turn.
+    pub fn escape_text(&self, text: &str) -> String {
+        self.escaper.text(text)
+    }
+
+    fn escape(&self, conversation: &Conversation) -> Conversation {
+        Conversation {
+            messages: conversation.messages.iter().map(|message| self.escaper.message(message)).collect(),
+            template_kwargs: self.escaper.fields(&conversation.template_kwargs),
+        }
+    }
+
+    fn render(&self, conversation: &Conversation) -> Result<String, Refusal> {
+        let Conversation { messages, template_kwargs } = self.escape(conversation);
+        self.with_template(|chat| chat.render(&messages, &template_kwargs, true))
+    }
+
+    fn with_template<T>(&self, work: impl Fn(&ChatTemplate) -> Result<T, minijinja::Error>) -> Result<T, Refusal> {
         let template = self.chat.as_ref().map_err(|why| refusal(why).help("`prompt.text` needs no chat template"))?;
-        let broken =
-            messages.iter().map(|message| Message { content: self.break_special(&message.content), ..*message });
-        let text = template.render(&Vec::from_iter(broken), true);
-        text.map_err(|error| refusal(format!("the model's chat template fails: {}", describe(&error))))
+        work(template).map_err(|error| refusal(format!("the model's chat template fails: {}", describe(&error))))
     }
 
-    fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
-        if !text.contains(BREAKER) {
-            return self.encode_plain(text);
-        }
-        let encoding = self.inner.encode(text, false).map_err(|error| anyhow!(error))?;
-        let (mut tokens, mut done) = (Vec::new(), 0);
-        let mended = |piece: &str| self.encode_literal(&piece.replace(BREAKER, ""));
-        for (id, (start, end)) in
-            encoding.get_ids().iter().zip(encoding.get_offsets()).filter(|(id, _)| self.special.contains_key(id))
-        {
-            tokens.extend(mended(&text[done..*start])?);
-            tokens.push(*id);
-            done = *end;
-        }
-        Ok([tokens, mended(&text[done..])?].concat())
-    }
-
-    /// A reply to learn, with the token that would end it in a chat, or else in raw text.
-    pub fn encode_reply(&self, text: &str, in_chat: bool) -> Result<Vec<u32>> {
-        let stop = self.end_of_turn.filter(|_| in_chat).or(self.eos).or(self.stop_tokens.first().copied());
-        let stop = stop.ok_or_else(|| refusal("the model has no stop token to end a completion with"))?;
-        Ok([self.encode_literal(text)?, vec![stop]].concat())
+    pub fn template_reads(&self, name: &str) -> bool {
+        self.chat.as_ref().is_ok_and(|chat| chat.reads(name))
     }
 
     pub fn vocabulary_size(&self) -> usize {
         self.inner.get_vocab_size(false)
     }
 
-    /// Leaves out special tokens, except those that mark thinking.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+    /// What `tokens` add to `prompt`. Special tokens are left out, except those that mark thinking.
+    pub fn decode(&self, tokens: &[u32], prompt: &[u32], in_chat: bool) -> Result<String> {
         let is_kept = |token: &u32| self.special.get(token).is_none_or(|text| thinking::is_tag(text));
-        self.inner
-            .decode(&Vec::from_iter(tokens.iter().copied().filter(is_kept)), false)
-            .map_err(|error| anyhow!(error))
+        let tokens = Vec::from_iter(tokens.iter().copied().filter(is_kept));
+        // SentencePiece's decoder drops a text's first space. In a chat, right after a tag, that is only a word mark.
+        if in_chat && !self.ending(prompt)?.ends_with(char::is_whitespace) {
+            return self.decode_all(&tokens);
+        }
+        let anchor = self.encode_plain("a")?;
+        let (text, start) = (self.decode_all(&[&anchor[..], &tokens].concat())?, self.decode_all(&anchor)?);
+        text.strip_prefix(&start).map_or_else(|| self.decode_all(&tokens), |text| Ok(text.to_owned()))
     }
 
     /// Whether what follows `prompt` starts inside a thinking section.
     pub fn opens_thinking(&self, prompt: &[u32]) -> Result<bool> {
+        Ok(thinking::is_opened_by(&self.ending(prompt)?))
+    }
+
+    fn ending(&self, prompt: &[u32]) -> Result<String> {
         const LONGEST_OPENING: usize = 16;
-        let ending = self.inner.decode(&prompt[prompt.len().saturating_sub(LONGEST_OPENING)..], false);
-        Ok(thinking::is_opened_by(&ending.map_err(|error| anyhow!(error))?))
+        self.decode_all(&prompt[prompt.len().saturating_sub(LONGEST_OPENING)..])
     }
 
-    fn has_special(&self, text: &str) -> bool {
-        self.special.values().any(|token| text.contains(token))
-    }
-
-    fn break_special(&self, text: &str) -> String {
-        self.special.values().filter(|token| text.contains(*token)).fold(text.to_owned(), |text, token| {
-            let (first, rest) = token.split_at(token.ceil_char_boundary(1));
-            text.replace(token, &format!("{first}{BREAKER}{rest}"))
-        })
-    }
-
-    fn encode_literal(&self, text: &str) -> Result<Vec<u32>> {
-        let literal = || {
-            let mut literal = self.inner.clone();
-            literal.set_encode_special_tokens(true);
-            literal
-        };
-        if self.has_special(text) { encode(self.literal.get_or_init(literal), text) } else { self.encode_plain(text) }
+    fn decode_all(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(|error| anyhow!(error))
     }
 
     /// Special tokens count, and nothing is put around the text.
@@ -206,6 +216,16 @@ impl Tokenizer {
 
 fn encode(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
     Ok(tokenizer.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+}
+
+/// What the template writes around messages of each role.
+fn frame_of(chat: &ChatTemplate) -> String {
+    use Role::{Assistant, Developer, System, Tool, User};
+    let probes = [&[User, Assistant, User][..], &[System, User], &[Developer, User], &[User, Assistant, Tool, Assistant]];
+    let render = |roles: &[Role]| {
+        chat.render(&Vec::from_iter(roles.iter().map(|role| Message::new(*role, "…"))), &Fields::new(), true)
+    };
+    probes.into_iter().flat_map(render).collect()
 }
 
 fn declared_stop_tokens(repository: &Repository) -> Result<Vec<u32>, Refusal> {

@@ -10,6 +10,8 @@ const TEMPLATES: [(&str, &str); 3] = [
     ("run", include_str!("run.html")),
     ("comparison", include_str!("comparison.html")),
 ];
+/// About 4 MB of a page.
+const MOST_POINTS: usize = 130_000;
 const STYLE: &str = concat!(include_str!("vendor/uPlot.min.css"), "\n", include_str!("style.css"));
 const SCRIPT: &str = concat!(
     "/*\n",
@@ -52,9 +54,21 @@ impl Chart {
     }
 }
 
+fn merged(points: &[Point]) -> Point {
+    let mean = |part: &dyn Fn(&Point) -> Option<f64>| crate::stats::mean(points.iter().filter_map(part));
+    let range = mean(&|point| Some(point.2?[0])).zip(mean(&|point| Some(point.2?[1])));
+    Point(points[points.len() - 1].0, mean(&|point| Some(point.1)).expect("a chunk is not empty"), range.map(Into::into))
+}
+
 /// A chart with nothing to show is left out.
 pub fn render(template: &str, title: &str, mut charts: Vec<Chart>, content: serde_json::Value) -> Result<String> {
     charts.retain(|chart| !chart.series.is_empty());
+    let points: usize = charts.iter().flat_map(|chart| &chart.series).map(|series| series.points.len()).sum();
+    let stride = points.div_ceil(MOST_POINTS);
+    for chart in charts.iter_mut().filter(|chart| stride > 1 && chart.series.iter().any(|series| !series.has_dots)) {
+        chart.title += &format!(", as means of {stride} steps");
+        chart.series.iter_mut().for_each(|series| series.points = series.points.chunks(stride).map(merged).collect());
+    }
     let mut environment = Environment::new();
     environment.set_auto_escape_callback(|_| AutoEscape::Html);
     environment.set_undefined_behavior(UndefinedBehavior::Strict);

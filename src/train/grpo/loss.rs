@@ -9,6 +9,18 @@ pub struct Token {
     /// Under the reference. There is none at β 0.
     pub reference: Option<f64>,
     pub advantage: f64,
+    /// Whether the policy loss covers it. The KL always does.
+    pub in_entropy_mask: bool,
+    /// With sequence-level importance sampling.
+    pub sequence: Option<Sequence>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sequence {
+    /// The mean over its tokens.
+    pub log_ratio: f64,
+    /// The share of its tokens that the policy loss covers.
+    pub kept_share: f64,
 }
 
 pub struct TokenLoss {
@@ -19,14 +31,19 @@ pub struct TokenLoss {
     pub clipped: [bool; 2],
 }
 
-pub fn token_loss(Token { logprob, old, reference, advantage }: Token, settings: &Grpo) -> TokenLoss {
-    let ratio = (logprob - old).exp();
+pub fn token_loss(token: Token, settings: &Grpo) -> TokenLoss {
+    let Token { logprob, old, reference, advantage, in_entropy_mask, sequence } = token;
+    let ratio = sequence.map_or(logprob - old, |sequence| sequence.log_ratio).exp();
     let (low, high) = (1.0 - settings.epsilon, 1.0 + settings.epsilon_high.unwrap_or(settings.epsilon));
     let clipped = [ratio < low && advantage < 0.0, ratio > high && advantage > 0.0];
     let (policy, policy_slope) = match clipped {
         [false, false] => (-ratio * advantage, -ratio * advantage),
         _ => (-ratio.clamp(low, high) * advantage, 0.0),
     };
+    // A sequence's ratio moves with each of its tokens, and counts once for each that is covered.
+    let weight = f64::from(in_entropy_mask);
+    let (policy, policy_slope) = (policy * weight, policy_slope * sequence.map_or(weight, |whole| whole.kept_share));
+    let ratio = (logprob - old).exp();
     let gap = reference.map_or(0.0, |reference| reference - logprob);
     let estimate = gap.exp_m1() - gap;
     let (kl, kl_slope) =
@@ -38,13 +55,17 @@ pub fn token_loss(Token { logprob, old, reference, advantage }: Token, settings:
 mod tests {
     use super::*;
 
+    fn token(logprob: f64, reference: Option<f64>, advantage: f64) -> Token {
+        Token { logprob, old: -1.0, reference, advantage, in_entropy_mask: true, sequence: None }
+    }
+
     #[test]
     fn the_ratio_is_clipped_only_where_that_is_pessimistic() {
         let settings = Grpo { epsilon_high: Some(0.3), ..Grpo::default() };
         for (ratio, advantage, loss, slope) in
             [(2f64, 1.0, -1.3, 0.0), (2.0, -1.0, 2.0, 2.0), (0.5, -1.0, 0.8, 0.0), (0.5, 1.0, -0.5, -0.5)]
         {
-            let got = token_loss(Token { logprob: ratio.ln() - 1.0, old: -1.0, reference: None, advantage }, &settings);
+            let got = token_loss(token(ratio.ln() - 1.0, None, advantage), &settings);
             assert!((got.loss - loss).abs() < 1e-12 && (got.slope - slope).abs() < 1e-12, "{ratio} {advantage}");
         }
     }
@@ -54,7 +75,7 @@ mod tests {
         for (use_bias_correction_kl, logprob) in [(true, -1.0), (true, -1.6), (false, -1.0), (false, -0.3)] {
             let settings = Grpo { beta: 0.5, use_bias_correction_kl, ..Grpo::default() };
             let at =
-                |logprob| token_loss(Token { logprob, old: -1.0, reference: Some(-2.0), advantage: 0.7 }, &settings);
+                |logprob| token_loss(token(logprob, Some(-2.0), 0.7), &settings);
             assert!(((at(logprob + 1e-6).loss - at(logprob - 1e-6).loss) / 2e-6 - at(logprob).slope).abs() < 1e-7);
             assert!((at(-1.0).kl - (-1f64).exp()).abs() < 1e-12);
         }

@@ -3,6 +3,7 @@
 mod advantage;
 mod loss;
 mod report;
+mod survey;
 
 use std::iter::repeat_n;
 use std::time::Instant;
@@ -14,6 +15,7 @@ use self::loss::{Token, token_loss};
 use super::{Gradient, Step};
 use crate::config::{Grpo, LossType};
 use crate::engine::Decoding;
+use crate::kernels::{Slopes, TokenStats};
 use crate::model::{Family, Grads, Net, Params, Position, Scoring, Trace};
 use crate::rollout::{Episode, Player, Stop, Turn, cheat_rates};
 use crate::seed::Seed;
@@ -62,7 +64,8 @@ impl Round {
             Vec::from_iter(turns)
         };
         let sample = |(number, episode): (usize, &Episode)| {
-            let advantage = episode.advantage.filter(|advantage| *advantage != 0.0 || settings.beta > 0.0)?;
+            let all_count = settings.beta > 0.0 || settings.entropy_coef != 0.0 || settings.top_entropy_quantile < 1.0;
+            let advantage = episode.advantage.filter(|advantage| *advantage != 0.0 || all_count)?;
             let tokens = episode.transcript(episode.turns.len()).split_off(episode.example.prompt.len());
             let sample =
                 Sample { number, tokens, covered: covered(episode), advantage, reference: Vec::new(), old: Vec::new() };
@@ -129,6 +132,8 @@ fn sample(
         temperature: settings.temperature as f32,
         top_k: settings.top_k,
         top_p: settings.top_p,
+        min_p: settings.min_p as f32,
+        repetition_penalty: settings.repetition_penalty,
         min_length: settings.min_completion_length,
         max_length: settings.max_completion_length,
     };
@@ -143,10 +148,11 @@ fn sample(
     cheat_rates(&episodes, player.judge).into_iter().for_each(|(name, rate)| round.metrics.set(name, rate));
     if settings.beta > 0.0 {
         let (started, net) = (Instant::now(), Net { params: reference, ..step.net });
-        let logprobs = step.passes((decoding.temperature, decoding.group_size), |scoring| {
-            net.logprobs(&round.families(None, None), scoring)
+        let stats = step.passes((decoding.temperature, decoding.group_size), |scoring| {
+            net.token_stats(&round.families(None, None), scoring)
         })?;
-        round.fill(logprobs, |sample| &mut sample.reference);
+        let logprobs = |tokens: &Vec<TokenStats>| Vec::from_iter(tokens.iter().map(|token| token.logprob));
+        round.fill(stats.iter().map(|group| group.iter().map(logprobs).collect()).collect(), |sample| &mut sample.reference);
         times.set("time/reference", started.elapsed().as_secs_f64());
     }
     Ok((round, episodes, times))
@@ -164,36 +170,38 @@ fn differentiate(
     let (started, mut grads) = (Instant::now(), Grads::zero(step.net.params));
     let (mut loss, mut kl, mut clipped) = (0.0, 0.0, [0.0; 2]);
     let mut olds: Vec<_> = round.groups.iter().map(|group| vec![Vec::new(); group.samples.len()]).collect();
-    let length = |sample: &Sample| sample.covered.iter().filter(|covered| **covered).count();
-    let lengths = Vec::from_iter(round.groups.iter().map(|group| Vec::from_iter(group.samples.iter().map(length))));
-    let mut visit = |at: Position, logprob: f32| {
-        let sample = &round.groups[at.family].samples[at.completion];
+    let families = round.families(Some(step.seed.of("dropout")), trace);
+    let surveys = survey::survey(round, settings, || step.net.token_stats(&families, scoring))?;
+    let kept = surveys.iter().flatten().flat_map(|survey| &survey.entropy_mask).filter(|is_kept| **is_kept).count();
+    let mut visit = |at: Position, &TokenStats { logprob, entropy, .. }: &TokenStats| {
+        let (sample, survey) = (&round.groups[at.family].samples[at.completion], &surveys[at.family][at.completion]);
         let old = sample.old.get(at.token).copied().unwrap_or(logprob);
         olds[at.family][at.completion].push(old);
         if !sample.covered[at.token] {
-            return 0.0;
+            return Slopes::default();
         }
-        let reference = sample.reference.get(at.token).map(|&reference| reference.into());
-        let token = token_loss(
-            Token { logprob: logprob.into(), old: old.into(), reference, advantage: sample.advantage },
-            settings,
-        );
+        let token = Token {
+            logprob: logprob.into(),
+            old: old.into(),
+            reference: sample.reference.get(at.token).map(|&reference| reference.into()),
+            advantage: sample.advantage,
+            in_entropy_mask: survey.entropy_mask[at.token],
+            sequence: survey.sequence,
+        };
+        let by_entropy = if token.in_entropy_mask { -settings.entropy_coef / kept as f64 } else { 0.0 };
+        let (token, by_sequence) = (token_loss(token, settings), (completions * survey.length) as f64);
         let divisor = match settings.loss_type {
             LossType::Dapo => tokens,
-            LossType::Grpo => (completions * lengths[at.family][at.completion]) as f64,
+            LossType::Grpo => by_sequence,
             LossType::DrGrpo => (completions * settings.max_completion_length) as f64,
         };
-        loss += token.loss / divisor;
+        loss += token.loss / divisor + by_entropy * f64::from(entropy);
         kl += token.kl / tokens;
-        clipped.iter_mut().zip(token.clipped).for_each(|(share, is_clipped)| *share += f64::from(is_clipped) / tokens);
-        (loss_scale * token.slope / divisor) as f32
+        let ratios = if survey.sequence.is_some() { by_sequence } else { tokens };
+        clipped.iter_mut().zip(token.clipped).for_each(|(share, is_clipped)| *share += f64::from(is_clipped) / ratios);
+        Slopes { logprob: (loss_scale * token.slope / divisor) as f32, entropy: (loss_scale * by_entropy) as f32 }
     };
-    let backward = step.net.backpropagate(
-        &round.families(Some(step.seed.of("dropout")), trace),
-        scoring,
-        &mut visit,
-        &mut grads,
-    )?;
+    let backward = step.net.backpropagate(&families, scoring, &mut visit, &mut grads)?;
     round.fill(olds, |sample| &mut sample.old);
 
     ensure!((kl as f32).is_finite(), "the KL is not finite");

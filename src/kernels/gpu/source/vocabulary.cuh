@@ -27,13 +27,15 @@ KERNEL token_stats(const float* logits, u32 vocab, const u32* tokens, float temp
     }
 }
 
-// `rows` holds each row's log-sum and slope.
+// `rows` holds each row's log-sum and entropy, and the loss's slopes by its log-prob and by its entropy.
 KERNEL logits_backward(float* logits, u32 vocab, const u32* tokens, const float* rows, float temperature, u32 count) {
     u32 i = element();
     if (i >= count) return;
     u32 row = i / vocab;
-    float probability = expf(logits[i] / temperature - rows[2 * row]);
-    logits[i] = ((i % vocab == tokens[row]) - probability) * (rows[2 * row + 1] / temperature);
+    rows += 4 * row;
+    float logprob = logits[i] / temperature - rows[0], probability = expf(logprob);
+    float by_entropy = probability * (logprob + rows[1]) * (rows[3] / temperature);
+    logits[i] = ((i % vocab == tokens[row]) - probability) * (rows[2] / temperature) - by_entropy;
 }
 
 // The number of weights from `least` up, or their mass.
@@ -67,7 +69,7 @@ template <class T> DEVICE u32 walk(const T* masses, u32 count, double& left) {
 
 // `draws` holds each row's uniform number, and 1 if it may stop. `weights` is scratch, as large as the logits.
 KERNEL sample(const float* logits, u32 vocab, const double* draws, const u32* stops, u32 stop_count, float temperature,
-              u32 top_k, float top_p, float* weights, u32* chosen) {
+              u32 top_k, float top_p, float min_p, float* weights, u32* chosen) {
     logits += (size_t)blockIdx.x * vocab;
     weights += (size_t)blockIdx.x * vocab;
     EACH_TOKEN(token) weights[token] = logits[token];
@@ -88,6 +90,7 @@ KERNEL sample(const float* logits, u32 vocab, const double* draws, const u32* st
     EACH_TOKEN(token) weights[token] = expf((weights[token] - top) * coldness);
     if (top_k > 0 && top_k < vocab) keep_heaviest(weights, vocab, top_k, false);
     if (top_p < 1) keep_heaviest(weights, vocab, top_p * measure(weights, vocab, 0, true), true);
+    if (min_p > 0) EACH_TOKEN(token) if (weights[token] < min_p) weights[token] = 0;
     __syncthreads();
 
     __shared__ double masses[THREADS];

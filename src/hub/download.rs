@@ -1,0 +1,288 @@
+//! Downloads a repository's files into the cache, and ends each fault as `huggingface_hub` does.
+//!
+//! The cached downloads of `hf-hub` 1.0 are not used. They store an error page as the file, miss a new commit behind a
+//! 304, give up on a lock after ten seconds, fail on a 401 or a 429 although the file is cached, and cannot do without Xet.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::{Method, StatusCode, Url, redirect};
+use serde_json::Value;
+
+use super::cache::{Cache, is_commit};
+use super::{endpoint, is_offline, is_on, token};
+use crate::error::{Refusal, refusal};
+use crate::progress::{Progress, Unit};
+
+/// Smaller downloads finish without a word.
+const SHOWN_BYTES: u64 = 8 << 20;
+const ATTEMPTS: u64 = 3;
+const LONGEST_PAUSE_SECS: u64 = 60;
+const MOST_REDIRECTS: usize = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Model,
+    Dataset,
+}
+
+pub struct Remote {
+    kind: Kind,
+    id: String,
+    pub cache: Cache,
+    progress: Progress,
+    /// Why the cache stands in for the hub, once it does.
+    cut_off: OnceLock<Fault>,
+}
+
+#[derive(Clone)]
+enum Fault {
+    Offline,
+    Denied,
+    NoRevision,
+    /// The hub has no such repository, or no such file in it.
+    NotFound,
+    /// Another attempt may work, after the pause that the hub asks for.
+    Passing(String, Option<u64>),
+    Lasting(String),
+}
+
+impl From<reqwest::Error> for Fault {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Passing(format!("{:#}", anyhow::Error::from(error.without_url())), None)
+    }
+}
+
+impl From<std::io::Error> for Fault {
+    fn from(error: std::io::Error) -> Self {
+        Self::Lasting(format!("cannot write to {}: {error}", hf_hub::resolve_cache_dir().display()))
+    }
+}
+
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn checked(response: Response) -> Result<Response, Fault> {
+    let answer = format!("the server answers {}", response.status());
+    match response.status().as_u16() {
+        200..400 => Ok(response),
+        _ if header(&response, "x-error-code") == Some("RevisionNotFound") => Err(Fault::NoRevision),
+        401 | 403 => Err(Fault::Denied),
+        404 => Err(Fault::NotFound),
+        408 | 429 | 500.. => Err(Fault::Passing(answer, header(&response, "retry-after").and_then(|secs| secs.parse().ok()))),
+        _ => Err(Fault::Lasting(answer)),
+    }
+}
+
+/// Names from the hub become paths in the cache.
+fn is_plain(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+impl Remote {
+    pub fn new(kind: Kind, id: &str, progress: &Progress) -> Self {
+        let cache = Cache::new(if kind == Kind::Model { "models" } else { "datasets" }, id);
+        let cut_off = if is_offline() { Fault::Offline.into() } else { OnceLock::new() };
+        Self { kind, id: id.to_owned(), cache, progress: progress.clone(), cut_off }
+    }
+
+    /// The file's commit, and its path in the cache. `None` if the repository has no such file. While the hub cannot be
+    /// asked, so is a file of a known commit that is not cached.
+    pub fn fetch(&self, revision: &str, file: &str) -> Result<Option<(String, PathBuf)>, Refusal> {
+        let cached = || {
+            let commit = self.cache.commit(revision)?;
+            let path = self.cache.snapshot(&commit).join(file);
+            path.is_file().then_some((commit, path))
+        };
+        if !is_plain(revision) || !is_plain(file) {
+            return Err(self.explain(&Fault::NotFound, file));
+        }
+        let is_settled = is_commit(revision) && (cached().is_some() || self.cache.is_absent(revision, file));
+        if is_settled || self.cut_off.get().is_some() {
+            return Ok(cached());
+        }
+        let is_cached = cached().is_some();
+        match self.retrying(is_cached, || self.download(revision, file)) {
+            Ok(commit) => Ok(commit.map(|commit| (commit.clone(), self.cache.snapshot(&commit).join(file)))),
+            Err(fault) if is_cached && self.falls_back(&fault) => Ok(cached()),
+            Err(Fault::NotFound) => Ok(None),
+            Err(fault) => Err(self.explain(&fault, file)),
+        }
+    }
+
+    /// The revision's commit, and the names of all its files.
+    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), Refusal> {
+        let commit = self.cache.commit(revision).filter(|_| is_plain(revision));
+        let cached = commit.and_then(|commit| Some((self.cache.listing(&commit)?, commit)));
+        let cached = cached.map(|(files, commit)| (commit, files));
+        let listed = match self.cut_off.get() {
+            _ if is_commit(revision) && cached.is_some() => return Ok(cached.expect("just checked")),
+            Some(fault) => Err(fault.clone()),
+            None => self.retrying(cached.is_some(), || self.ask_for_listing(revision)),
+        };
+        listed.or_else(|fault| cached.filter(|_| self.falls_back(&fault)).ok_or_else(|| self.explain(&fault, "")))
+    }
+
+    /// Why [`Self::fetch`] gave `None`.
+    pub fn lacks(&self, file: &str) -> Refusal {
+        self.explain(self.cut_off.get().unwrap_or(&Fault::NotFound), file)
+    }
+
+    fn falls_back(&self, fault: &Fault) -> bool {
+        let falls_back = !matches!(fault, Fault::NoRevision);
+        if falls_back && self.cut_off.set(fault.clone()).is_ok() {
+            self.progress.note(&format!("the hub does not serve {} now, so the cached copy is used", self.id));
+        }
+        falls_back
+    }
+
+    fn retrying<T>(&self, is_cached: bool, attempt: impl Fn() -> Result<T, Fault>) -> Result<T, Fault> {
+        for next in 2..=if is_cached { 0 } else { ATTEMPTS } {
+            let result = attempt();
+            let Err(Fault::Passing(problem, pause)) = result else { return result };
+            self.progress.note(&format!("{}: {problem}; attempt {next} of {ATTEMPTS}", self.id));
+            std::thread::sleep(Duration::from_secs(pause.unwrap_or(next - 1).min(LONGEST_PAUSE_SECS)));
+        }
+        attempt()
+    }
+
+    fn url<'a>(&'a self, prefix: &[&'a str], rest: impl IntoIterator<Item = &'a str>) -> Result<Url, Fault> {
+        let mut url = endpoint().map_err(Fault::Lasting)?;
+        let segments = prefix.iter().copied().chain(self.id.split('/')).chain(rest);
+        url.path_segments_mut().expect("it is a web address").pop_if_empty().extend(segments);
+        Ok(url)
+    }
+
+    /// Only the hub itself gets the token. The timeout is for each wait, and not for the whole download.
+    fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, Fault> {
+        let is_head = method == Method::HEAD;
+        let variable = if is_head { "HF_HUB_ETAG_TIMEOUT" } else { "HF_HUB_DOWNLOAD_TIMEOUT" };
+        let secs = std::env::var(variable).ok().and_then(|secs| secs.parse::<u32>().ok());
+        let client = Client::builder()
+            .user_agent(concat!("runner/", env!("CARGO_PKG_VERSION")))
+            .timeout(Duration::from_secs(secs.unwrap_or(if is_head { 20 } else { 60 }).into()))
+            .redirect(if is_head { redirect::Policy::none() } else { redirect::Policy::limited(MOST_REDIRECTS) });
+        let is_hub = endpoint().is_ok_and(|hub| hub.origin() == url.origin());
+        let token = token().filter(|_| is_hub && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        let request = client.build()?.request(method, url.clone()).header("accept-encoding", "identity");
+        Ok(token.iter().fold(request, RequestBuilder::bearer_auth))
+    }
+
+    fn ask_for_listing(&self, revision: &str) -> Result<(String, Vec<String>), Fault> {
+        let url = self.url(&["api", if self.kind == Kind::Model { "models" } else { "datasets" }], ["revision", revision])?;
+        let info: Value = checked(self.request(Method::GET, &url)?.send()?)?.json()?;
+        let commit = info["sha"].as_str().filter(|commit| is_commit(commit) && is_plain(revision));
+        let commit = commit.ok_or_else(|| Fault::Lasting("the server's answer names no commit".into()))?;
+        let names = info["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
+        let mut files = Vec::from_iter(names.map(str::to_owned));
+        files.sort();
+        self.cache.note_listing(commit, &files).and_then(|()| self.cache.note_commit(revision, commit))?;
+        Ok((commit.to_owned(), files))
+    }
+
+    /// Returns the commit, or `None` if that has no such file.
+    fn download(&self, revision: &str, file: &str) -> Result<Option<String>, Fault> {
+        let prefix = if self.kind == Kind::Model { &[][..] } else { &["datasets"] };
+        let mut url = self.url(prefix, ["resolve", revision].into_iter().chain(file.split('/')))?;
+        let mut head = self.request(Method::HEAD, &url)?.send()?;
+        for _ in 0..MOST_REDIRECTS {
+            let Some(location) = header(&head, "location").filter(|_| head.status().is_redirection()) else { break };
+            let is_on_hub = location.starts_with('/') && !location.starts_with("//");
+            url = url.join(location).map_err(|error| Fault::Lasting(format!("the server redirects wrongly: {error}")))?;
+            if !is_on_hub {
+                break;
+            }
+            head = self.request(Method::HEAD, &url)?.send()?;
+        }
+        let commit = header(&head, "x-repo-commit").filter(|commit| is_commit(commit)).map(str::to_owned);
+        let head = match (checked(head), &commit) {
+            (Err(Fault::NotFound), Some(commit)) => {
+                // A cache that cannot be written to only costs another request.
+                let _ = self.cache.note_absent(commit, file).and_then(|()| self.cache.note_commit(revision, commit));
+                return Ok(None);
+            }
+            (head, _) => head?,
+        };
+        let etag = header(&head, "x-linked-etag").or(header(&head, "etag"));
+        let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let (Some(commit), Some(etag)) = (commit, etag.filter(|etag| is_plain(etag) && !etag.contains('/'))) else {
+            return Err(Fault::Lasting("the server's answer is not a hub's; check HF_ENDPOINT and any proxy".into()));
+        };
+        if !self.cache.snapshot(&commit).join(file).is_file() {
+            let _lock = self.cache.lock(etag, || self.progress.note(&format!("waiting for another download of {file}")))?;
+            let size = header(&head, "x-linked-size").or(header(&head, "content-length").filter(|_| head.status().is_success()));
+            let blob = self.cache.blob(etag)?;
+            if !blob.is_file() {
+                let received = self.receive(&url, (file, size.and_then(|size| size.parse().ok())), &blob);
+                self.progress.end();
+                received?;
+            }
+            self.cache.link(&blob, &commit, file)?;
+        }
+        self.cache.note_commit(revision, &commit)?;
+        Ok(Some(commit))
+    }
+
+    /// A blob gets its name only once it is whole. What an earlier attempt left is continued.
+    fn receive(&self, url: &Url, (name, size): (&str, Option<u64>), blob: &Path) -> Result<(), Fault> {
+        let partial = blob.with_added_extension("incomplete");
+        let mut file = File::options().create(true).append(true).open(&partial)?;
+        let (mut done, mut request) = (file.metadata()?.len(), self.request(Method::GET, url)?);
+        if done > 0 && size.is_some_and(|size| done < size) {
+            request = request.header("range", format!("bytes={done}-"));
+        }
+        let mut response = checked(request.send()?).map_err(|fault| match fault {
+            Fault::Denied | Fault::NotFound => Fault::Lasting("the hub has the file, but its storage refuses it".into()),
+            fault => fault,
+        })?;
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            done = file.set_len(0).map(|()| 0)?;
+        }
+        if let Some(size) = size.filter(|size| *size >= SHOWN_BYTES) {
+            self.progress.begin(&format!("download {name}"), Unit::Bytes, done, size);
+        }
+        let mut buffer = vec![0; 1 << 20];
+        loop {
+            let broke_off = |error| Fault::Passing(format!("the download of {name} broke off: {error}"), Some(0));
+            let count = response.read(&mut buffer).map_err(broke_off)?;
+            if count == 0 {
+                break;
+            }
+            done += file.write_all(&buffer[..count]).map(|()| count as u64)?;
+            self.progress.advance(done, "");
+        }
+        if let Some(size) = size.filter(|size| *size != done) {
+            std::fs::remove_file(partial)?;
+            return Err(Fault::Passing(format!("{name} has {size} bytes, and {done} came"), None));
+        }
+        Ok(file.sync_all().and_then(|()| std::fs::rename(partial, blob))?)
+    }
+
+    fn explain(&self, fault: &Fault, file: &str) -> Refusal {
+        let (id, is_first) = (&self.id, file.is_empty() || file.ends_with("config.json"));
+        let what = if is_first { id.clone() } else { format!("{file} of {id}") };
+        match fault {
+            Fault::Offline => {
+                let cache = hf_hub::resolve_cache_dir();
+                refusal(format!("{what} is not in the cache at {}, and HF_HUB_OFFLINE is set", cache.display()))
+                    .help("unset HF_HUB_OFFLINE for one run, to download it")
+            }
+            Fault::Denied => refusal(format!("the hub refuses access to {id}"))
+                .help("check the name; if it is gated or private, accept its terms on the hub and set HF_TOKEN"),
+            Fault::NoRevision => refusal(format!("the hub has no such revision of {id}")),
+            Fault::NotFound if is_first && self.kind == Kind::Model => {
+                refusal(format!("{id} is not a local path, and the hub has no such model or revision"))
+            }
+            Fault::NotFound if is_first => refusal(format!("the hub has no such data set or revision: {id}")),
+            Fault::NotFound => refusal(format!("the hub has no such file: {what}")),
+            Fault::Passing(problem, _) | Fault::Lasting(problem) => {
+                refusal(format!("cannot download {id}: {problem}")).help("try again").outside()
+            }
+        }
+    }
+}

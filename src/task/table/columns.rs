@@ -1,0 +1,69 @@
+//! Gives a table's column its type: numbers, booleans or JSON if every cell that is not blank is, and otherwise text.
+
+use crate::config::ColumnType;
+use crate::data::Data;
+use crate::error::{Refusal, refusal};
+use crate::progress::Progress;
+
+/// An error comes with its row. Between semicolons, the decimal mark is a comma.
+pub fn read(
+    (name, given): (&str, Option<ColumnType>),
+    cells: &[&str],
+    has_decimal_comma: bool,
+    progress: &Progress,
+) -> Result<Vec<Data>, (usize, Refusal)> {
+    let texts = || cells.iter().map(|cell| Data::Text(cell.replace("\r\n", "\n"))).collect();
+    if given == Some(ColumnType::Text) {
+        return Ok(texts());
+    }
+    let values = Vec::from_iter(cells.iter().map(|cell| typed(cell.trim(), has_decimal_comma)));
+    let is_number = |value: &Option<Data>| matches!(value, Some(Data::Null | Data::Int(_) | Data::Float(_)));
+    if let Some(row) = values.iter().position(|value| given.is_some() && !is_number(value)) {
+        return Err((row, refusal(format!("`{name}` is a column of numbers, and this cell is none"))));
+    }
+    let Some(values) = values.into_iter().collect::<Option<Vec<_>>>() else { return Ok(texts()) };
+    if given.is_none() && values.iter().all(|value| *value == Data::Null) {
+        return Ok(texts());
+    }
+    let floats = || (0..cells.len()).filter(|row| matches!(values[*row], Data::Float(_))).map(|row| (row, cells[row].trim()));
+    if let Some((row, cell)) = floats().find(|(_, cell)| has_decimal_comma && may_be_thousands(cell)) {
+        let problem = refusal(format!("the point in {cell} may separate thousands or decimals"));
+        return Err((row, problem.help("between semicolons, write decimals with a comma and thousands with nothing")));
+    }
+    if let Some((row, cell)) = floats().find(|(_, cell)| given.is_none() && loses_digits(cell)) {
+        let remedy = format!("`column_types = {{ {name:?} = \"text\" }}` keeps it as typed, and \"number\" reads it as one");
+        // A spreadsheet's number format gives every cell the same decimals. Versions such as 3.9 and 3.10 have no such thing.
+        if floats().any(|(_, other)| decimals(other) != decimals(cell) || other.contains(['e', 'E'])) {
+            return Err((row, refusal(format!("{cell} in the column `{name}` may be a number or text")).help(remedy)));
+        }
+        progress.warn(&format!("{cell} in the column `{name}` is read as the number {}; {remedy}", values[row]));
+    }
+    Ok(values)
+}
+
+fn typed(cell: &str, has_decimal_comma: bool) -> Option<Data> {
+    match cell {
+        "" => Some(Data::Null),
+        cell if cell.starts_with(['[', '{']) => Data::parse(cell).ok(),
+        cell => Data::parse(&cell.to_lowercase().replace(',', if has_decimal_comma { "." } else { "," }))
+            .ok()
+            .filter(|value| matches!(value, Data::Bool(_) | Data::Int(_) | Data::Float(_))),
+    }
+}
+
+fn decimals(number: &str) -> usize {
+    number.split_once(['.', ',']).map_or(0, |(_, digits)| digits.len())
+}
+
+/// Whether no program would have printed the number so, as with `3.10` and `12e3`.
+fn loses_digits(number: &str) -> bool {
+    match number.split_once(['e', 'E']) {
+        Some((_, exponent)) => !exponent.starts_with(['+', '-']),
+        None => number.ends_with('0') && decimals(number) > 1,
+    }
+}
+
+fn may_be_thousands(number: &str) -> bool {
+    let parts = number.trim_start_matches('-').split_once('.');
+    parts.is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3)
+}
