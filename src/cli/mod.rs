@@ -101,7 +101,8 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
             if num_generations > 1 && temperature == 0.0 {
                 bail!(refusal("greedy answers are all alike").help("--num-generations needs a --temperature above 0"));
             }
-            let (num_generations, max_completion_length) = (num_generations.into(), max_completion_length.map(Into::into));
+            let (num_generations, max_completion_length) =
+                (num_generations.into(), max_completion_length.map(Into::into));
             let asked = Generation { tasks, num_generations, temperature, max_completion_length };
             let plan = pipeline::plan_generation(&target, &settings.overrides(), asked, progress)?;
             plan.warnings.iter().for_each(|warning| progress.warn(warning));

@@ -77,7 +77,9 @@ pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> 
     judge.warning().iter().for_each(|warning| progress.warn(warning));
     let size = ANSWERS_PER_THREAD * rayon::current_num_threads();
     for batch in answers.chunks(size) {
-        for (Answer { row, recorded, .. }, verdict) in batch.iter().zip(score_batch(judge, batch, judge.tolerance(size))?) {
+        for (Answer { row, recorded, .. }, verdict) in
+            batch.iter().zip(score_batch(judge, batch, judge.tolerance(size))?)
+        {
             let names = if recorded.is_some() { &["phase", "step", "suite", "task_id"][..] } else { &["task_id"] };
             let labels = names.iter().filter_map(|name| Some((*name, row.get(*name)?))).collect();
             print_code(&serde_json::to_string(&Line { labels, verdict: &verdict, recorded })?)?;
@@ -101,12 +103,17 @@ pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> 
 fn score_batch(judge: &Judge, batch: &[Answer], tolerated: usize) -> Result<Vec<Verdict>> {
     let mut verdicts = Vec::from_iter(batch.iter().map(|_| Vec::<Verdict>::new()));
     for turn in 0..batch.iter().map(|answer| answer.turns.len()).max().unwrap_or(0) {
-        let goes_on = |index: &usize| turn < batch[*index].turns.len() && verdicts[*index].last().is_none_or(|last| !last.done);
+        let goes_on =
+            |index: &usize| turn < batch[*index].turns.len() && verdicts[*index].last().is_none_or(|last| !last.done);
         let live = Vec::from_iter((0..batch.len()).filter(goes_on));
         let attempt = |&index: &usize| {
             let Answer { task, first_turn, turns, .. } = &batch[index];
             let earlier = turns.iter().zip(&verdicts[index]);
-            let earlier = earlier.map(|(turn, verdict)| Earlier { completion: &turn.completion, verdict, feedback: &turn.feedback });
+            let earlier = earlier.map(|(turn, verdict)| Earlier {
+                completion: &turn.completion,
+                verdict,
+                feedback: &turn.feedback,
+            });
             Attempt {
                 turn: first_turn + turn,
                 earlier: earlier.collect(),
@@ -134,13 +141,22 @@ fn summary(scored: &[Figures], recorded: Option<Vec<Figures>>, can_solve: bool) 
     };
     let mean_of = |all: &[Figures], value: &dyn Fn(&Figures) -> Option<f64>| {
         let unscored = all.iter().filter(|figures| figures.error.is_some()).count();
-        number(mean_with_unscored(all.iter().filter_map(value), unscored).filter(|_| all.iter().any(|one| value(one).is_some())))
+        number(
+            mean_with_unscored(all.iter().filter_map(value), unscored)
+                .filter(|_| all.iter().any(|one| value(one).is_some())),
+        )
     };
     let headings = if recorded.is_some() { &["in the run", "now"][..] } else { &[""] };
-    let mut rows = vec![Vec::from_iter([format!("{} answers", scored.len())].into_iter().chain(headings.iter().map(|name| (*name).into())))];
-    rows.extend(can_solve.then(|| row("solved", &|all| all.iter().filter(|figures| figures.solved).count().to_string())));
+    let mut rows = vec![Vec::from_iter(
+        [format!("{} answers", scored.len())].into_iter().chain(headings.iter().map(|name| (*name).into())),
+    )];
+    rows.extend(
+        can_solve.then(|| row("solved", &|all| all.iter().filter(|figures| figures.solved).count().to_string())),
+    );
     rows.push(row("mean reward", &|all| mean_of(all, &|figures| figures.reward)));
-    for term in indexmap::IndexSet::<_>::from_iter(columns.iter().flat_map(|all| all.iter()).flat_map(|one| one.terms.keys())) {
+    for term in
+        indexmap::IndexSet::<_>::from_iter(columns.iter().flat_map(|all| all.iter()).flat_map(|one| one.terms.keys()))
+    {
         rows.push(row(&format!("  {term}"), &|all| mean_of(all, &|figures| *figures.terms.get(term)?)));
     }
     let changed = recorded.iter().flatten().zip(scored).filter(|(then, now)| then.reward != now.reward).count();
@@ -149,7 +165,8 @@ fn summary(scored: &[Figures], recorded: Option<Vec<Figures>>, can_solve: bool) 
 
 fn read_answer<'a>(row: &'a Fields, tasks: &HashMap<&str, &'a Task>) -> Result<Answer<'a>, Refusal> {
     let incomplete = || {
-        refusal("an answer needs a `task_id` and a `completion`, which is text").help(format!("this one has {}", quoted_list(row.keys())))
+        refusal("an answer needs a `task_id` and a `completion`, which is text")
+            .help(format!("this one has {}", quoted_list(row.keys())))
     };
     let id = row.get("task_id").and_then(Data::as_name).ok_or_else(incomplete)?;
     let (turns, recorded) = match (row.get("completion"), row.get("turns")) {

@@ -67,7 +67,12 @@ fn overview(view: &RunView) -> Result<String> {
     }
     let error = summary.error.iter().map(|error| format!("error: {error}"));
     let notices = Vec::from_iter(error.chain(summary.warnings.iter().map(|warning| format!("warning: {warning}"))));
-    let parts = [lines.join("\n"), view.verdict()?.join("\n"), report::plain_table(report::result_rows(summary)), notices.join("\n")];
+    let parts = [
+        lines.join("\n"),
+        view.verdict()?.join("\n"),
+        report::plain_table(report::result_rows(summary)),
+        notices.join("\n"),
+    ];
     Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.trim().is_empty())).join("\n\n"))
 }
 

@@ -51,7 +51,11 @@ impl Comparison {
             Vec::from_iter(evaluations.chain(training.map(|(title, phase, name)| chart(title, phase, None, name))));
         let content = json!({"heading": self.heading(), "conclusions": self.conclusions, "remarks": remarks, "tables": self.tables()});
         let keys = Vec::from_iter(self.varying.iter().map(String::as_str)).join(", ");
-        let title = if keys.is_empty() { "Comparison".into() } else { format!("Comparison by {}", excerpt(&keys, MAX_LABEL_CHARS)) };
+        let title = if keys.is_empty() {
+            "Comparison".into()
+        } else {
+            format!("Comparison by {}", excerpt(&keys, MAX_LABEL_CHARS))
+        };
         render("comparison", &title, charts, content)
     }
 }

@@ -100,7 +100,8 @@ impl Comparison {
         });
         let runs = (1usize..).zip(&self.groups).flat_map(|(rank, group)| {
             group.runs.iter().filter(|run| run.status.is_finished()).map(move |run| {
-                let figures = [run.baseline, run.r#final].map(|value| value.map(|value| self.figure(value, None, false)));
+                let figures =
+                    [run.baseline, run.r#final].map(|value| value.map(|value| self.figure(value, None, false)));
                 let names = [rank.to_string(), run.path.display().to_string(), run.seed.to_string()];
                 names.into_iter().chain(figures.map(Option::unwrap_or_default)).collect()
             })

@@ -116,10 +116,13 @@ impl Comparison {
         let [best, second, ..] = &self.groups[..] else { return None };
         let [ahead, behind] = [best.r#final?, second.r#final?].map(|estimate| self.figure(estimate.mean, None, false));
         let unit = if self.metric.as_ref()?.is_rate() { "%" } else { "" };
-        let values = |key: &String| [best, second].map(|group| group.settings.get(key).map_or("unset".into(), value_text));
-        let keys = self.varying.iter().filter(|key| *key != "name" && best.settings.get(*key) != second.settings.get(*key));
+        let values =
+            |key: &String| [best, second].map(|group| group.settings.get(key).map_or("unset".into(), value_text));
+        let keys =
+            self.varying.iter().filter(|key| *key != "name" && best.settings.get(*key) != second.settings.get(*key));
         let differences = some_of(keys.map(|key| format!("`{key}` ({})", values(key).join(" against "))));
-        let differences = if differences.is_empty() { String::new() } else { format!(" They differ in {differences}.") };
+        let differences =
+            if differences.is_empty() { String::new() } else { format!(" They differ in {differences}.") };
         Some(format!("#1 ends at {ahead}{unit} and #2 at {behind}{unit}.{differences}"))
     }
 

@@ -219,7 +219,9 @@ impl Walk<'_> {
         match super::trl::advice(name, table, known.contains(&"num_generations")).filter(|_| is_phase) {
             Some(advice) => self.origins.refuse(key, format!("`{key}` is TRL's, and no key here")).help(advice),
             None => match homes(name).as_slice() {
-                [home] if home != key && !known.iter().any(|known| is_like(name, known)) => problem.help(format!("it is `{home}` here")),
+                [home] if home != key && !known.iter().any(|known| is_like(name, known)) => {
+                    problem.help(format!("it is `{home}` here"))
+                }
                 _ => problem.suggest(name, Vec::from_iter(known.iter().copied().chain(file_keys))),
             },
         }

@@ -109,9 +109,10 @@ impl Engine<'_> {
             guesses.push(guess.to_vec());
         }
         let logits = cache.decode(&pass)?;
-        let histories = live.iter().zip(&guesses).flat_map(|(row, guess)| {
-            (0..=guess.len()).map(|guessed| row.history.iter().chain(&guess[..guessed]))
-        });
+        let histories = live
+            .iter()
+            .zip(&guesses)
+            .flat_map(|(row, guess)| (0..=guess.len()).map(|guessed| row.history.iter().chain(&guess[..guessed])));
         let penalized = (repetition_penalty != 1.0).then(|| penalty::penalize(&logits, histories, repetition_penalty));
         let tokens = kernels.sample(penalized.transpose()?.as_ref().unwrap_or(&logits), &rule, &draws)?;
         let stats = kernels.token_stats(&logits, &tokens, if temperature > 0.0 { temperature } else { 1.0 })?;

@@ -14,7 +14,8 @@ use crate::progress::Progress;
 
 /// In the order that `datasets` prefers them when they are equally many.
 const FORMATS: [&str; 6] = ["parquet", "jsonl", "json", "csv", "tsv", "ndjson"];
-const NOT_DATA: [&str; 5] = ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
+const NOT_DATA: [&str; 5] =
+    ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 const KEYWORDS: [(&str, &str); 3] =
     [("train", "train|training"), ("validation", "validation|valid|dev|val"), ("test", "test|testing|eval|evaluation")];
 
@@ -24,7 +25,8 @@ pub type Files = Vec<(String, PathBuf)>;
 /// `hf://datasets/<owner>/<name>[@<revision>]/<file or pattern>`
 pub fn addressed(address: &str, progress: &Progress) -> Result<Files, Refusal> {
     static FORM: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"^hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?/(.+)$").expect("a valid pattern")
+        Regex::new(r"^hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?/(.+)$")
+            .expect("a valid pattern")
     });
     let found = FORM.captures(address).ok_or_else(|| {
         refusal(format!("{address} does not name a file in a data set"))
@@ -123,14 +125,19 @@ impl<'a> Dataset<'a> {
             None => splits = by_file_names(&folder, &matching(&format!("{folder}**"), &self.files)?),
             Some(patterns) => {
                 for (split, pattern) in patterns.flat("train") {
-                    splits.entry(split.to_owned()).or_default().extend(matching(&format!("{folder}{pattern}"), &self.files)?);
+                    splits
+                        .entry(split.to_owned())
+                        .or_default()
+                        .extend(matching(&format!("{folder}{pattern}"), &self.files)?);
                 }
             }
         }
         let unknown = || refusal(format!("{} has no split `{split}`", self.id)).suggest(split, splits.keys());
         match in_commonest_format(splits.get(split).ok_or_else(unknown)?) {
-            files if files.is_empty() => Err(refusal(format!("{} has no file of rows in its split `{split}`", self.id))
-                .help("Parquet, JSON Lines, JSON, CSV and TSV are read; try revision = \"refs/convert/parquet\"")),
+            files if files.is_empty() => {
+                Err(refusal(format!("{} has no file of rows in its split `{split}`", self.id))
+                    .help("Parquet, JSON Lines, JSON, CSV and TSV are read; try revision = \"refs/convert/parquet\""))
+            }
             files => fetch_all(&self.remote, (self.id, &self.commit), &files),
         }
     }
@@ -164,11 +171,14 @@ impl<'a> Dataset<'a> {
 
 /// The first rule that finds any split decides: shards under `data/`, a keyword in a folder, one in a file's name.
 fn by_file_names(folder: &str, files: &[String]) -> BTreeMap<String, Vec<String>> {
-    let files = Vec::from_iter(files.iter().filter(|file| !NOT_DATA.iter().any(|name| file.rsplit('/').next() == Some(name))));
+    let files =
+        Vec::from_iter(files.iter().filter(|file| !NOT_DATA.iter().any(|name| file.rsplit('/').next() == Some(name))));
     let collect = |split_of: &dyn Fn(&str) -> Vec<String>| {
         let mut splits = BTreeMap::<String, Vec<String>>::new();
         for file in &files {
-            split_of(&file[folder.len().min(file.len())..]).into_iter().for_each(|split| splits.entry(split).or_default().push((*file).clone()));
+            split_of(&file[folder.len().min(file.len())..])
+                .into_iter()
+                .for_each(|split| splits.entry(split).or_default().push((*file).clone()));
         }
         splits
     };
@@ -176,7 +186,9 @@ fn by_file_names(folder: &str, files: &[String]) -> BTreeMap<String, Vec<String>
     let shard = pattern(r"^data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*$");
     let by_keyword = |ending: &str| {
         let patterns = KEYWORDS.map(|(split, words)| (split, pattern(&format!("(^|[-._ 0-9/])({words}){ending}"))));
-        collect(&|file| patterns.iter().filter(|(_, words)| words.is_match(file)).map(|(split, _)| (*split).into()).collect())
+        collect(&|file| {
+            patterns.iter().filter(|(_, words)| words.is_match(file)).map(|(split, _)| (*split).into()).collect()
+        })
     };
     let rules = [
         collect(&|file| Vec::from_iter(shard.captures(file).map(|found| found[1].to_owned()))),

@@ -70,11 +70,13 @@ fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
 fn checked(response: Response) -> Result<Response, Fault> {
     let answer = format!("the server answers {}", response.status());
     match response.status().as_u16() {
-        200..400 => Ok(response),
+        200..=399 => Ok(response),
         _ if header(&response, "x-error-code") == Some("RevisionNotFound") => Err(Fault::NoRevision),
         401 | 403 => Err(Fault::Denied),
         404 => Err(Fault::NotFound),
-        408 | 429 | 500.. => Err(Fault::Passing(answer, header(&response, "retry-after").and_then(|secs| secs.parse().ok()))),
+        408 | 429 | 500.. => {
+            Err(Fault::Passing(answer, header(&response, "retry-after").and_then(|secs| secs.parse().ok())))
+        }
         _ => Err(Fault::Lasting(answer)),
     }
 }
@@ -174,7 +176,8 @@ impl Remote {
     }
 
     fn ask_for_listing(&self, revision: &str) -> Result<(String, Vec<String>), Fault> {
-        let url = self.url(&["api", if self.kind == Kind::Model { "models" } else { "datasets" }], ["revision", revision])?;
+        let url =
+            self.url(&["api", if self.kind == Kind::Model { "models" } else { "datasets" }], ["revision", revision])?;
         let info: Value = checked(self.request(Method::GET, &url)?.send()?)?.json()?;
         let commit = info["sha"].as_str().filter(|commit| is_commit(commit) && is_plain(revision));
         let commit = commit.ok_or_else(|| Fault::Lasting("the server's answer names no commit".into()))?;
@@ -193,7 +196,8 @@ impl Remote {
         for _ in 0..MOST_REDIRECTS {
             let Some(location) = header(&head, "location").filter(|_| head.status().is_redirection()) else { break };
             let is_on_hub = location.starts_with('/') && !location.starts_with("//");
-            url = url.join(location).map_err(|error| Fault::Lasting(format!("the server redirects wrongly: {error}")))?;
+            url =
+                url.join(location).map_err(|error| Fault::Lasting(format!("the server redirects wrongly: {error}")))?;
             if !is_on_hub {
                 break;
             }
@@ -214,8 +218,10 @@ impl Remote {
             return Err(Fault::Lasting("the server's answer is not a hub's; check HF_ENDPOINT and any proxy".into()));
         };
         if !self.cache.snapshot(&commit).join(file).is_file() {
-            let _lock = self.cache.lock(etag, || self.progress.note(&format!("waiting for another download of {file}")))?;
-            let size = header(&head, "x-linked-size").or(header(&head, "content-length").filter(|_| head.status().is_success()));
+            let _lock =
+                self.cache.lock(etag, || self.progress.note(&format!("waiting for another download of {file}")))?;
+            let size = header(&head, "x-linked-size")
+                .or(header(&head, "content-length").filter(|_| head.status().is_success()));
             let blob = self.cache.blob(etag)?;
             if !blob.is_file() {
                 let received = self.receive(&url, (file, size.and_then(|size| size.parse().ok())), &blob);
@@ -237,7 +243,9 @@ impl Remote {
             request = request.header("range", format!("bytes={done}-"));
         }
         let mut response = checked(request.send()?).map_err(|fault| match fault {
-            Fault::Denied | Fault::NotFound => Fault::Lasting("the hub has the file, but its storage refuses it".into()),
+            Fault::Denied | Fault::NotFound => {
+                Fault::Lasting("the hub has the file, but its storage refuses it".into())
+            }
             fault => fault,
         })?;
         if response.status() != StatusCode::PARTIAL_CONTENT {

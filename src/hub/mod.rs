@@ -39,7 +39,8 @@ pub fn reach() -> Result<String, String> {
         return Ok("not asked, since HF_HUB_OFFLINE is set; cached and local models work".into());
     }
     let hub = endpoint()?;
-    let file = format!("{}/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main/config.json", hub.as_str().trim_end_matches('/'));
+    let file =
+        format!("{}/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main/config.json", hub.as_str().trim_end_matches('/'));
     let client = reqwest::blocking::Client::builder().timeout(Duration::from_secs(5)).build();
     match client.and_then(|client| client.head(file).send()?.error_for_status()) {
         Ok(_) => Ok("a public model can be downloaded".into()),

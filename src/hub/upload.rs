@@ -34,7 +34,11 @@ fn connect() -> Result<HFClientSync, Refusal> {
             refusal("cannot upload, because HF_HUB_OFFLINE is set").help("unset it, or pass --unset export.push")
         );
     }
-    token().into_iter().fold(HFClient::builder(), |builder, token| builder.token(token)).build_sync().map_err(|error| explain("the hub", &error))
+    token()
+        .into_iter()
+        .fold(HFClient::builder(), |builder, token| builder.token(token))
+        .build_sync()
+        .map_err(|error| explain("the hub", &error))
 }
 
 /// What the hub says about credentials may repeat them, so it is left out.

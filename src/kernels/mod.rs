@@ -215,8 +215,13 @@ pub trait Kernels: Send + Sync {
     fn attention_backward(&self, input: &Attention, attended: &Attended, dy: &Tensor) -> Result<AttentionGrads>;
     fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;
     /// The gradient of the logits, for a loss with these slopes.
-    fn logits_backward(&self, logits: Tensor, stats: &[TokenStats], slopes: &[Slopes], temperature: f32)
-    -> Result<Tensor>;
+    fn logits_backward(
+        &self,
+        logits: Tensor,
+        stats: &[TokenStats],
+        slopes: &[Slopes],
+        temperature: f32,
+    ) -> Result<Tensor>;
     fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>>;
     fn sum_of_squares(&self, x: &Tensor) -> Result<f64>;
     fn adamw(&self, weight: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor; 2], step: AdamStep) -> Result<()>;

@@ -44,8 +44,10 @@ pub fn write_stop_tokens(base: &Repository, stop_tokens: &[u32], folder: &Path) 
         Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
     };
     let mut settings = read("generation_config.json")?;
-    let declared = settings.get("eos_token_id").cloned().or(read("config.json")?.remove("eos_token_id")).unwrap_or_default();
-    let mut all = declared.as_array().cloned().unwrap_or_else(|| Vec::from_iter((!declared.is_null()).then_some(declared)));
+    let declared =
+        settings.get("eos_token_id").cloned().or(read("config.json")?.remove("eos_token_id")).unwrap_or_default();
+    let mut all =
+        declared.as_array().cloned().unwrap_or_else(|| Vec::from_iter((!declared.is_null()).then_some(declared)));
     let missing = Vec::from_iter(stop_tokens.iter().map(|token| json!(token)).filter(|token| !all.contains(token)));
     if missing.is_empty() {
         return Ok(());

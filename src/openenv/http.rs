@@ -88,7 +88,9 @@ impl Http {
     pub fn tasks(&self, route: &str, split: Option<&str>) -> Result<Data, Fault> {
         let refuses_get = || self.send(self.client.get(self.url(route))).is_ok_and(|(status, _)| status == 405);
         match split.or_else(|| refuses_get().then_some("train")) {
-            Some(split) => self.exchange(route, self.client.post(self.url(route)).json(&serde_json::json!({"split": split}))),
+            Some(split) => {
+                self.exchange(route, self.client.post(self.url(route)).json(&serde_json::json!({"split": split})))
+            }
             None => self.get(route),
         }
     }

@@ -33,13 +33,16 @@ pub fn connect(address: &Url) -> Result<TcpStream> {
     }
     match String::from_utf8_lossy(&reply).split_whitespace().nth(1) {
         Some("200") => Ok(stream),
-        status => Err(Error::other(format!("the proxy answers {}", crate::data::excerpt(status.unwrap_or("nothing"), 20)))),
+        status => {
+            Err(Error::other(format!("the proxy answers {}", crate::data::excerpt(status.unwrap_or("nothing"), 20))))
+        }
     }
 }
 
 fn direct(address: &Url) -> Result<TcpStream> {
-    let hosts = address.socket_addrs(|| None)?;
-    hosts.iter().fold(Err(ErrorKind::NotFound.into()), |stream, host| {
-        stream.or_else(|_| TcpStream::connect_timeout(host, CONNECT_TIMEOUT))
-    })
+    let mut stream = Err(ErrorKind::NotFound.into());
+    for host in address.socket_addrs(|| None)? {
+        stream = stream.or_else(|_| TcpStream::connect_timeout(&host, CONNECT_TIMEOUT));
+    }
+    stream
 }

@@ -32,7 +32,9 @@ pub fn plan_generation(target: &Path, overrides: &Overrides, asked: Generation, 
         split: Split::Train,
         num_generations: Some(asked.num_generations),
         temperature: asked.temperature,
-        max_completion_length: asked.max_completion_length.or(experiment.grpo.as_ref().map(|grpo| grpo.max_completion_length)),
+        max_completion_length: asked
+            .max_completion_length
+            .or(experiment.grpo.as_ref().map(|grpo| grpo.max_completion_length)),
         ..Suite::default()
     };
     experiment.eval = Eval { suites: [("new".into(), suite)].into(), ..Eval::default() };
@@ -50,7 +52,8 @@ pub fn generate(plan: &Plan, mut print: impl FnMut(&str) -> Result<()>, progress
     let (Started { decoder, params, .. }, suite) = (Started::new(plan, Path::new("."), progress)?, &plan.suites[0]);
     let batches = Batches::default();
     let player = super::run::player(plan, &batches, 0);
-    let examples = Vec::from_iter(suite.examples.iter().map(|example| (example, plan.seed().of("eval").of(&example.task.id))));
+    let examples =
+        Vec::from_iter(suite.examples.iter().map(|example| (example, plan.seed().of("eval").of(&example.task.id))));
     progress.begin("generate", Unit::Tasks, 0, examples.len() as u64);
     let size = 4 * prompts_together(player.batch_size, suite.decoding.group_size);
     for (index, batch) in examples.chunks(size).enumerate() {

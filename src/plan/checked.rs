@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::{Purpose, columns};
 use super::suites::{self, Members};
+use super::{Purpose, columns};
 use crate::config::{BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
 use crate::error::Refusal;
@@ -70,14 +70,7 @@ impl Checked {
                 }),
             );
         }
-        Ok(Self {
-            auditor: Auditor::new(&loaded, &tasks)?,
-            loaded,
-            tasks,
-            judge,
-            members: Members::new(),
-            warnings,
-        })
+        Ok(Self { auditor: Auditor::new(&loaded, &tasks)?, loaded, tasks, judge, members: Members::new(), warnings })
     }
 
     /// Fills in the defaults that depend on other keys, and checks the keys of training and evaluation against each other.

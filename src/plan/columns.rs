@@ -14,7 +14,8 @@ pub fn fill_in(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet)
         let is_written = |value: &Data| value.as_text().is_some_and(Message::is_written_list);
         first.is_some_and(|value| Message::is_list(&value) || is_written(&value))
     };
-    let is_given = prompt.as_ref().is_some_and(|given| given.user.is_some() || given.text.is_some() || given.messages.is_some());
+    let is_given =
+        prompt.as_ref().is_some_and(|given| given.user.is_some() || given.text.is_some() || given.messages.is_some());
     let names = ["prompt", "messages", "conversations"].into_iter().chain(sft.is_some().then_some("text"));
     let found = names.into_iter().find(|name| tasks.has_field(name)).filter(|_| !is_given);
     if let Some(name) = found.filter(|name| model.is_some() || holds_messages(name)) {
@@ -34,7 +35,10 @@ pub fn fill_in(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet)
         Some("messages" | "conversations") => {}
         _ if sft.completion.is_none() && tasks.has_field("completion") => {
             let is_written = holds_messages("completion")
-                && tasks.tasks.iter().any(|task| task.field("completion").is_some_and(|value| value.as_text().is_some()));
+                && tasks
+                    .tasks
+                    .iter()
+                    .any(|task| task.field("completion").is_some_and(|value| value.as_text().is_some()));
             sft.completion = Some(column(if is_written { "completion | fromjson" } else { "completion" }));
         }
         _ => {}

@@ -13,8 +13,11 @@ use crate::task::{Part, Prompter, Task};
 /// Every task that the run uses and that fits.
 pub fn tokenize(checked: &mut Checked, purpose: Purpose, tokenizer: &Tokenizer, shape: &Shape) -> Result<Vec<Example>> {
     let (experiment, origins) = (&checked.loaded.experiment, &checked.loaded.origins);
-    let prompter =
-        checked.judge.prompter.as_ref().ok_or_else(|| origins.refuse("prompt", "`prompt.user` is missing").help("without it, the tasks need a column `prompt` or `messages`"))?;
+    let prompter = checked.judge.prompter.as_ref().ok_or_else(|| {
+        origins
+            .refuse("prompt", "`prompt.user` is missing")
+            .help("without it, the tasks need a column `prompt` or `messages`")
+    })?;
     let is_evaluated = |id: &String| checked.members.values().any(|members| members.contains(id));
     let is_trained = |held_out: bool| purpose == Purpose::Train && !held_out;
     let used = checked.tasks.tasks.par_iter().filter(|task| is_trained(task.held_out) || is_evaluated(&task.id));
@@ -32,7 +35,12 @@ pub fn tokenize(checked: &mut Checked, purpose: Purpose, tokenizer: &Tokenizer, 
                 true => label(&checked.loaded, prompter, tokenizer, task, &prompt).map_err(of_task)?,
                 false => Labelled::default(),
             };
-            if let Some(token) = prompt.iter().chain(&labelled.prompt).chain(&labelled.completion).find(|&&token| token as usize >= shape.vocab_size) {
+            if let Some(token) = prompt
+                .iter()
+                .chain(&labelled.prompt)
+                .chain(&labelled.completion)
+                .find(|&&token| token as usize >= shape.vocab_size)
+            {
                 return Err(refusal(format!(
                     "the tokenizer gives token {token} for {}, but the model has only {}",
                     task.subject, shape.vocab_size
@@ -82,7 +90,12 @@ fn label(loaded: &Loaded, prompter: &Prompter, tokenizer: &Tokenizer, task: &Tas
 }
 
 /// Warnings of what the chat template or the prompt does that the user may not expect.
-fn surprises(checked: &Checked, prompter: &Prompter, tokenizer: &Tokenizer, examples: &[Example]) -> Result<Vec<String>> {
+fn surprises(
+    checked: &Checked,
+    prompter: &Prompter,
+    tokenizer: &Tokenizer,
+    examples: &[Example],
+) -> Result<Vec<String>> {
     let experiment = &checked.loaded.experiment;
     let kwargs = experiment.prompt.iter().flat_map(|prompt| prompt.chat_template_kwargs.keys());
     let unread = kwargs.filter(|name| !tokenizer.template_reads(name));
@@ -98,7 +111,10 @@ fn surprises(checked: &Checked, prompter: &Prompter, tokenizer: &Tokenizer, exam
     if let Some(Example { task, .. }) = examples.first().filter(|_| !learns_reply)
         && prompter.holds_reply(task)?
     {
-        warnings.push(format!("the messages of {} end with the assistant's reply, which the model is not shown", task.subject));
+        warnings.push(format!(
+            "the messages of {} end with the assistant's reply, which the model is not shown",
+            task.subject
+        ));
     }
     Ok(warnings)
 }
@@ -114,12 +130,9 @@ fn excess(example: &Example, checked: &Checked, is_trained: bool, context: usize
         let problem = format!("the prompt of {subject} has {prompt} tokens, and `grpo.max_prompt_length` is {limit}");
         return Some(("grpo.max_prompt_length".into(), problem));
     }
-    if let Some(limit) =
-        experiment.sft.as_ref().and_then(|sft| sft.max_length).filter(|limit| taught > *limit)
-    {
-        let problem = format!(
-            "the prompt and completion of {subject} have {taught} tokens, and `sft.max_length` is {limit}"
-        );
+    if let Some(limit) = experiment.sft.as_ref().and_then(|sft| sft.max_length).filter(|limit| taught > *limit) {
+        let problem =
+            format!("the prompt and completion of {subject} have {taught} tokens, and `sft.max_length` is {limit}");
         return Some(("sft.max_length".into(), problem));
     }
     let sampled = experiment

@@ -145,7 +145,10 @@ impl<'a> Estimator<'a> {
     /// Counts episodes that are all held at once.
     pub fn hold_episodes(&mut self, together: impl IntoIterator<Item = Workload>) {
         let bytes = |work: Workload| {
-            work.completions() * (EPISODE_BYTES + PROMPT_TOKEN_BYTES * work.prompt_tokens + SAMPLED_TOKEN_BYTES * work.completion_tokens)
+            work.completions()
+                * (EPISODE_BYTES
+                    + PROMPT_TOKEN_BYTES * work.prompt_tokens
+                    + SAMPLED_TOKEN_BYTES * work.completion_tokens)
         };
         let held = together.into_iter().filter(|_| !self.on_gpu).map(bytes).sum();
         self.idle.episodes_bytes = self.idle.episodes_bytes.max(held);

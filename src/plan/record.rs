@@ -69,7 +69,8 @@ impl Plan {
     fn prompts_hash(&self) -> String {
         let mut hash = blake3::Hasher::new();
         for example in self.training_examples.iter().chain(self.suites.iter().flat_map(|suite| &suite.examples)) {
-            hash.update(bytemuck::cast_slice(&example.prompt)).update(bytemuck::cast_slice(&example.labelled.completion));
+            hash.update(bytemuck::cast_slice(&example.prompt))
+                .update(bytemuck::cast_slice(&example.labelled.completion));
         }
         hash.finalize().to_string()
     }

@@ -87,7 +87,9 @@ fn messages(prompt: &Value) -> Vec<[String; 2]> {
         let content = if message["content"].is_null() { &message["tool_calls"] } else { &message["content"] };
         [unquoted(&message["role"]), cut(&unquoted(content))]
     };
-    prompt.as_array().map_or_else(|| vec![["prompt".into(), cut(&unquoted(prompt))]], |all| all.iter().map(message).collect())
+    prompt
+        .as_array()
+        .map_or_else(|| vec![["prompt".into(), cut(&unquoted(prompt))]], |all| all.iter().map(message).collect())
 }
 
 impl Task {
@@ -101,7 +103,8 @@ impl Task {
 impl Browser {
     /// Without a notion of solved, a task has gained or lost by its reward. `suites` share the page.
     pub fn new(name: &str, evaluations: &Evaluations, by_solving: bool, suites: usize) -> Self {
-        let prompts = evaluations.first.iter().filter_map(|episode| Some((episode.task_id.as_str(), episode.prompt.as_ref()?)));
+        let prompts =
+            evaluations.first.iter().filter_map(|episode| Some((episode.task_id.as_str(), episode.prompt.as_ref()?)));
         let (prompts, first) = (BTreeMap::from_iter(prompts), by_task(&evaluations.first));
         let step = evaluations.last().first().map_or(0, |episode| episode.step);
         let rest = match (by_solving, step) {

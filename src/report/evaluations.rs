@@ -123,7 +123,11 @@ impl Evaluations {
             let values = self.values(*step, false);
             let centre = mean(values.iter().map(|(.., reward)| *reward))?;
             let variance = Variance::of_mean(values.iter().map(|(_, family, reward)| (family, *reward)));
-            Some(Point(*step, centre, variance.map(|variance| variance.reach(ALPHA)).map(|reach| [centre - reach, centre + reach])))
+            Some(Point(
+                *step,
+                centre,
+                variance.map(|variance| variance.reach(ALPHA)).map(|reach| [centre - reach, centre + reach]),
+            ))
         };
         self.scores.keys().filter_map(point).collect()
     }
@@ -135,7 +139,9 @@ impl Evaluations {
     pub fn change(&self, steps: [usize; 2], by_solving: bool) -> Option<Change> {
         let [before, after] = steps.map(|step| {
             let mut tasks = BTreeMap::<(&str, &str), Vec<f64>>::new();
-            self.values(step, by_solving).into_iter().for_each(|(task, family, value)| tasks.entry((task, family)).or_default().push(value));
+            self.values(step, by_solving)
+                .into_iter()
+                .for_each(|(task, family, value)| tasks.entry((task, family)).or_default().push(value));
             tasks
         });
         let pair = |(key, values): (&(&str, &str), &Vec<f64>)| {
@@ -143,12 +149,14 @@ impl Evaluations {
         };
         let pairs = Vec::from_iter(before.iter().filter_map(pair));
         let (before, after) = (mean(pairs.iter().map(|pair| pair.1))?, mean(pairs.iter().map(|pair| pair.2))?);
-        let mut changes = Vec::from_iter(pairs.into_iter().map(|(family, before, after)| ((family, 0), after - before)));
+        let mut changes =
+            Vec::from_iter(pairs.into_iter().map(|(family, before, after)| ((family, 0), after - before)));
         let has_families = Variance::of_mean(changes.iter().cloned()).is_some();
         let most = if by_solving { 1.0 } else { changes.iter().map(|(_, change)| change.abs()).fold(0.0, f64::max) };
         changes.extend([((None, 0), most), ((None, 1), -most)]);
         let centre = mean(changes.iter().map(|(_, change)| *change))?;
-        let reach = Variance::of_mean(changes.iter().cloned()).filter(|_| has_families).map(|variance| variance.reach(ALPHA));
+        let reach =
+            Variance::of_mean(changes.iter().cloned()).filter(|_| has_families).map(|variance| variance.reach(ALPHA));
         let limit = if by_solving { 1.0 } else { f64::INFINITY };
         let interval = reach.map(|reach| [(centre - reach).max(-limit), (centre + reach).min(limit)]);
         Some(Change { before, after, interval })

@@ -114,16 +114,28 @@ impl RunView {
 
     /// Each evaluation's reward terms and its share of cut-off answers. Of many, evenly spaced ones and the last.
     fn term_rows(&self) -> Vec<Vec<String>> {
-        let terms = Vec::from_iter(self.record.experiment["reward"]["terms"].as_object().into_iter().flat_map(|terms| terms.keys()));
-        let header = ["suite", "step", "cut off", "mean reward"].into_iter().chain(terms.iter().map(|term| term.as_str()));
+        let terms = Vec::from_iter(
+            self.record.experiment["reward"]["terms"].as_object().into_iter().flat_map(|terms| terms.keys()),
+        );
+        let header =
+            ["suite", "step", "cut off", "mean reward"].into_iter().chain(terms.iter().map(|term| term.as_str()));
         let mut rows = vec![Vec::from_iter(header.map(String::from))];
         for suite in self.summary.suites.keys() {
             let all = Vec::from_iter(self.rows.iter().filter(|row| row.suite.as_ref() == Some(suite)));
-            let is_shown = |index: &usize| index.is_multiple_of(all.len().div_ceil(MOST_ROWS)) || index + 1 == all.len();
+            let is_shown =
+                |index: &usize| index.is_multiple_of(all.len().div_ceil(MOST_ROWS)) || index + 1 == all.len();
             for LoggedMetrics { step, metrics, .. } in (0..all.len()).filter(is_shown).map(|index| all[index]) {
-                let cut_off = metrics.get("clipped_ratio").map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
-                let names = ["mean_reward".to_owned()].into_iter().chain(terms.iter().map(|term| format!("rewards/{term}/mean")));
-                rows.push([suite.clone(), step.to_string(), cut_off].into_iter().chain(names.map(|name| number(metrics.get(&name)))).collect());
+                let cut_off =
+                    metrics.get("clipped_ratio").map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
+                let names = ["mean_reward".to_owned()]
+                    .into_iter()
+                    .chain(terms.iter().map(|term| format!("rewards/{term}/mean")));
+                rows.push(
+                    [suite.clone(), step.to_string(), cut_off]
+                        .into_iter()
+                        .chain(names.map(|name| number(metrics.get(&name))))
+                        .collect(),
+                );
             }
         }
         rows
@@ -133,18 +145,26 @@ impl RunView {
     fn cause_rows(&self, episodes: &Episodes) -> Vec<Vec<String>> {
         let mut columns = Vec::new();
         for (name, suite) in episodes.suites.iter().filter(|(name, _)| self.can_solve(name)) {
-            columns.extend([&suite.first, &suite.latest].into_iter().filter_map(|all| Some((format!("{name}, step {}", all.first()?.step), causes(all)))));
+            columns.extend(
+                [&suite.first, &suite.latest]
+                    .into_iter()
+                    .filter_map(|all| Some((format!("{name}, step {}", all.first()?.step), causes(all)))),
+            );
         }
         if !self.points(Phase::Grpo, None, "solve_rate").is_empty() {
             columns.push(("all of GRPO".into(), episodes.training_causes.clone()));
         }
         let total = |cause: &String| columns.iter().filter_map(|(_, counts)| counts.get(cause)).sum::<usize>();
-        let mut all = Vec::from_iter(std::collections::BTreeSet::from_iter(columns.iter().flat_map(|(_, counts)| counts.keys())));
+        let mut all =
+            Vec::from_iter(std::collections::BTreeSet::from_iter(columns.iter().flat_map(|(_, counts)| counts.keys())));
         all.sort_by_key(|cause| std::cmp::Reverse(total(cause)));
         let row = |first: &str, cell: &dyn Fn(&(String, evaluations::Causes)) -> String| {
             Vec::from_iter([first.to_owned()].into_iter().chain(columns.iter().map(cell)))
         };
-        let rows = all.into_iter().take(MOST_ROWS).map(|cause| row(cause, &|(_, counts)| counts.get(cause).unwrap_or(&0).to_string()));
+        let rows = all
+            .into_iter()
+            .take(MOST_ROWS)
+            .map(|cause| row(cause, &|(_, counts)| counts.get(cause).unwrap_or(&0).to_string()));
         [row("the answer", &|(heading, _)| heading.clone())].into_iter().chain(rows).collect()
     }
 
@@ -179,7 +199,8 @@ impl RunView {
             ("groups with equal rewards", "frac_reward_zero_std"),
             ("cheats", "cheat_rate"),
         ];
-        let shares = (0..).zip(shares).map(|(colour, (label, name))| line(colour, label, self.points(Phase::Grpo, None, name)));
+        let shares =
+            (0..).zip(shares).map(|(colour, (label, name))| line(colour, label, self.points(Phase::Grpo, None, name)));
         let first = [
             Chart { is_rate: true, ..Chart::new("Evaluations: tasks solved, with 95% intervals", solved) },
             Chart::new("Training reward, and its terms before weighting", terms),
@@ -196,7 +217,8 @@ impl RunView {
         let settings = public.iter().flat_map(leaves).map(|(key, value)| [key, text(value)]);
         let lacks_kl =
             self.record.experiment["grpo"]["beta"] == 0.0 && self.rows.iter().any(|row| row.phase == Phase::Grpo);
-        let browsers = evaluations.iter().map(|(name, suite)| Browser::new(name, suite, self.can_solve(name), evaluations.len()));
+        let browsers =
+            evaluations.iter().map(|(name, suite)| Browser::new(name, suite, self.can_solve(name), evaluations.len()));
         let content = json!({
             "facts": self.facts(),
             "warnings": Vec::from_iter(self.summary.error.iter().chain(&self.summary.warnings)),

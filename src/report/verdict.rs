@@ -18,19 +18,25 @@ pub struct Verdict {
 
 impl Verdict {
     pub fn of(view: &RunView, episodes: &Episodes) -> Self {
-        let mut suites = Vec::from_iter(view.summary.suites.iter().filter_map(|(name, suite)| Some((name, suite, episodes.suites.get(name)?))));
+        let mut suites = Vec::from_iter(
+            view.summary.suites.iter().filter_map(|(name, suite)| Some((name, suite, episodes.suites.get(name)?))),
+        );
         suites.sort_by_key(|(_, suite, _)| suite.split != Split::Holdout);
         let mut verdict = Self::default();
         suites.iter().for_each(|(name, suite, evaluations)| verdict.add_result(view, name, suite, evaluations));
         if view.summary.steps > 0 && suites.iter().all(|(_, suite, _)| suite.split != Split::Holdout) {
-            verdict.results.push("No held-out task was evaluated, so nothing shows whether the model has become better.".into());
+            verdict
+                .results
+                .push("No held-out task was evaluated, so nothing shows whether the model has become better.".into());
         }
         if let Some((_, suite, evaluations)) = suites.first().filter(|(_, suite, _)| can_solve(suite)) {
             verdict.reasons.extend(commonest_cause(suite, evaluations));
         }
         verdict.reasons.extend(reward_movement(view).into_iter().chain(lack_of_signal(view)));
         if verdict.results.iter().any(|result| result.contains("95%")) {
-            verdict.reasons.push("The intervals allow for the choice of tasks. To allow for the seed too, compare several runs.".into());
+            verdict.reasons.push(
+                "The intervals allow for the choice of tasks. To allow for the seed too, compare several runs.".into(),
+            );
         }
         verdict
     }
@@ -64,7 +70,9 @@ pub fn can_solve(suite: &SuiteSummary) -> bool {
 fn in_words(change: &Change, by_solving: bool) -> String {
     let signed = |value: f64| if by_solving { format!("{:+.1}", 100.0 * value) } else { format!("{value:+.3}") };
     let amount = signed(change.after - change.before) + if by_solving { " points" } else { "" };
-    let Some([low, high]) = change.interval else { return format!("{amount}, on too few tasks to tell it from chance") };
+    let Some([low, high]) = change.interval else {
+        return format!("{amount}, on too few tasks to tell it from chance");
+    };
     let judgement = match (low > 0.0, high < 0.0) {
         (true, _) => "a gain beyond chance",
         (_, true) => "a loss beyond chance",
@@ -87,7 +95,10 @@ fn reward_movement(view: &RunView) -> Option<String> {
     let ends = |name: &str| {
         let points = view.points(Phase::Grpo, None, name);
         let fifth = points.len() / 5;
-        Some([mean(points[..fifth].iter().map(|point| point.1))?, mean(points[points.len() - fifth..].iter().map(|point| point.1))?])
+        Some([
+            mean(points[..fifth].iter().map(|point| point.1))?,
+            mean(points[points.len() - fifth..].iter().map(|point| point.1))?,
+        ])
     };
     let ([first, last], terms) = (ends("reward")?, view.record.experiment["reward"]["terms"].as_object()?);
     let movement = |(name, term): (&String, &serde_json::Value)| {

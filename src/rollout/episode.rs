@@ -132,9 +132,9 @@ impl Episode {
     }
 
     pub fn row<'a>(&'a self, label: Label<'a>, token_ids: bool, prompt: Option<Text>) -> impl Serialize {
-        let turns =
-            self.turns.iter().enumerate().map(|(index, Turn { completion, text, verdict, feedback, starts_in_thinking, .. })| TurnRow {
- starts_in_thinking: *starts_in_thinking,
+        let turns = self.turns.iter().enumerate().map(
+            |(index, Turn { completion, text, verdict, feedback, starts_in_thinking, .. })| TurnRow {
+                starts_in_thinking: *starts_in_thinking,
                 completion: text,
                 truncated: !completion.stopped,
                 outcome: &verdict.outcome,
@@ -146,7 +146,8 @@ impl Episode {
                     completion_ids: &completion.tokens,
                     logprobs: &completion.logprobs,
                 }),
-            });
+            },
+        );
         EpisodeRow {
             label,
             group: self.group,

@@ -152,7 +152,9 @@ impl Sweep {
         for (name, revision) in BTreeSet::from_iter(cells.iter().map(|cell| &cell.model)) {
             TensorFiles::of_model(&Repository::open(name, revision.as_deref(), "config.json", progress)?)?;
         }
-        for requirements in BTreeSet::from_iter(cells.iter().map(|cell| &cell.requirements).filter(|all| !all.is_empty())) {
+        for requirements in
+            BTreeSet::from_iter(cells.iter().map(|cell| &cell.requirements).filter(|all| !all.is_empty()))
+        {
             crate::sandbox::Python::with(requirements, progress)?;
         }
         self.folder.enter(cells, self.profile.as_deref())

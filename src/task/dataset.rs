@@ -16,7 +16,8 @@ pub fn pin_datasets(Loaded { experiment, origins, .. }: &mut Loaded, progress: &
     for (name, source) in &mut experiment.tasks {
         if let Source::Dataset { dataset: Dataset { path, revision, .. }, .. } = source {
             let opened = dataset::Dataset::open(path, revision.as_deref(), progress);
-            *revision = Some(opened.map_err(|problem| problem.at(origins.place(&format!("tasks.{name}.path"))))?.commit);
+            *revision =
+                Some(opened.map_err(|problem| problem.at(origins.place(&format!("tasks.{name}.path"))))?.commit);
         }
     }
     Ok(())
@@ -26,7 +27,8 @@ pub fn pin_datasets(Loaded { experiment, origins, .. }: &mut Loaded, progress: &
 pub fn read(settings: &Dataset, options: &SourceOptions, progress: &Progress) -> Result<Rows, Refusal> {
     static PART: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"^([\w.]+)(?:\[(-?\d{1,15}%?)?:(-?\d{1,15}%?)?\])?$").expect("a valid pattern"));
-    let (dataset, mut all) = (dataset::Dataset::open(&settings.path, settings.revision.as_deref(), progress)?, Rows::new());
+    let (dataset, mut all) =
+        (dataset::Dataset::open(&settings.path, settings.revision.as_deref(), progress)?, Rows::new());
     for part in settings.split.split('+').map(str::trim) {
         let found = PART.captures(part).ok_or_else(|| {
             refusal(format!("`{part}` names no split")).help("write one as `train`, `train[:100]` or `train[10%:20%]`")

@@ -40,7 +40,8 @@ pub fn read_all(files: &Files, types: &ColumnTypes, progress: &Progress) -> Resu
 fn read_file(local: &Path, path: &Path, types: &ColumnTypes, progress: &Progress) -> Result<Rows, Refusal> {
     let unreadable = |error: &dyn std::fmt::Display| refusal(format!("cannot read {}: {error}", path.display()));
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let (inner, packing) = name.rsplit_once('.').filter(|(_, ending)| ["gz", "zst"].contains(ending)).unwrap_or((&name, ""));
+    let (inner, packing) =
+        name.rsplit_once('.').filter(|(_, ending)| ["gz", "zst"].contains(ending)).unwrap_or((&name, ""));
     let text = || {
         let file = || File::open(local).map_err(|error| unreadable(&error));
         let unpacked: Box<dyn Read> = match packing {
@@ -55,7 +56,8 @@ fn read_file(local: &Path, path: &Path, types: &ColumnTypes, progress: &Progress
         ending @ ("csv" | "tsv") => table::parse(&text()?, (path, ending == "tsv"), types, progress),
         "json" => json(&text()?, path),
         "xlsx" | "xls" | "ods" | "arrow" | "zip" | "bz2" | "xz" | "yaml" | "yml" => {
-            Err(unreadable(&"this format is not read").help("save it as CSV, JSON Lines or Parquet, or pack it with gzip or zstd"))
+            Err(unreadable(&"this format is not read")
+                .help("save it as CSV, JSON Lines or Parquet, or pack it with gzip or zstd"))
         }
         _ => data::parse_rows(&text()?, path),
     }
@@ -75,7 +77,8 @@ fn json(text: &str, path: &Path) -> Result<Rows, Refusal> {
 
 /// The rows of a list, or of the one list of objects in an object.
 pub fn listed(whole: &RawValue, name: &str) -> Result<Rows, Refusal> {
-    let is_rows = |value: &RawValue| value.get().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
+    let is_rows =
+        |value: &RawValue| value.get().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
     let none = || refusal(format!("{name} holds no list of objects"));
     if let Ok(mut fields) = serde_json::from_str::<IndexMap<String, &RawValue>>(whole.get()) {
         fields.retain(|_, value| is_rows(value));

@@ -13,13 +13,16 @@ use crate::data::{self, Data, Rows};
 /// `path` is what to call the file.
 pub fn read(local: &Path, path: &Path) -> Result<Rows> {
     let reader = SerializedFileReader::new(File::open(local)?)?;
-    let (groups, schema) = (reader.metadata().row_groups(), reader.metadata().file_metadata().schema_descr().root_schema_ptr());
+    let (groups, schema) =
+        (reader.metadata().row_groups(), reader.metadata().file_metadata().schema_descr().root_schema_ptr());
     let unpacked = groups.iter().map(|group| group.total_byte_size().unsigned_abs());
     data::check_size(path, unpacked.fold(0, u64::saturating_add), data::MAX_FILE_BYTES)?;
     for group in groups {
         // A value takes two bytes as JSON, however well it is packed here.
         let values: i64 = group.columns().iter().map(|column| column.num_values()).sum();
-        data::check_row_size((group.total_byte_size().max(values.saturating_mul(2)) / group.num_rows().max(1)) as usize)?;
+        data::check_row_size(
+            (group.total_byte_size().max(values.saturating_mul(2)) / group.num_rows().max(1)) as usize,
+        )?;
     }
     let row = |(number, row): (usize, parquet::errors::Result<parquet::record::Row>)| {
         let (mut value, place) = (Data::of(&row?.to_json_value())?, format!("{}, row {number}", path.display()));

@@ -180,7 +180,8 @@ fn own_kwargs(task: &Task) -> Result<Fields, String> {
         return Err(format!("the row's `{TOOLS}` or `{KWARGS}` is not JSON of the right kind"));
     };
     let mut kwargs = if let Some(Data::Map(kwargs)) = kwargs { kwargs } else { Fields::new() };
-    kwargs.extend(tools.map(|tools| (TOOLS.to_owned(), tools)));
+    // Llama's template announces tools even if the list is empty.
+    kwargs.extend(tools.filter(|tools| *tools != Data::List(Vec::new())).map(|tools| (TOOLS.to_owned(), tools)));
     kwargs.retain(|_, value| *value != Data::Null);
     Ok(kwargs)
 }

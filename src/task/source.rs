@@ -78,8 +78,8 @@ impl Reader<'_> {
             | Source::Drift { path, .. }
             | Source::Probes { path, .. } => {
                 let place = self.loaded.origins.place(&self.key("path"));
-                let rows =
-                    files::read_rows(path, &self.source().options().column_types, &self.services.progress).map_err(|problem| problem.or_at(place))?;
+                let rows = files::read_rows(path, &self.source().options().column_types, &self.services.progress)
+                    .map_err(|problem| problem.or_at(place))?;
                 (path.display().to_string(), rows)
             }
             Source::Dataset { dataset, options } => {
@@ -96,7 +96,10 @@ impl Reader<'_> {
             }
             Source::Openenv { .. } => {
                 return Err(self
-                    .refuse("type", format!("`tasks.{}` needs either `rows` or `route`, and `split` goes with `route`", self.name))
+                    .refuse(
+                        "type",
+                        format!("`tasks.{}` needs either `rows` or `route`, and `split` goes with `route`", self.name),
+                    )
                     .into());
             }
             Source::Command { program, .. } => {

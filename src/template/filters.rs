@@ -28,10 +28,14 @@ pub fn guard_prompts(environment: &mut Environment, fields: Vec<String>) {
         let task = state.lookup("task").filter(|_| value.is_none());
         let is_null = |name: &&String| task.iter().any(|task| task.get_attr(name).is_ok_and(|field| field.is_none()));
         if let Some(name) = fields.iter().find(is_null) {
-            return Err(failure(format!("`task.{name}` is null; `| default('')` or the source's `filter` handles such rows")));
+            return Err(failure(format!(
+                "`task.{name}` is null; `| default('')` or the source's `filter` handles such rows"
+            )));
         }
         if value.kind() == ValueKind::Seq && Data::from_value(value).is_ok_and(|list| Message::is_list(&list)) {
-            return Err(failure("it would print a list of messages as text; `prompt.messages` takes one, and `| tojson` prints one"));
+            return Err(failure(
+                "it would print a list of messages as text; `prompt.messages` takes one, and `| tojson` prints one",
+            ));
         }
         minijinja::escape_formatter(output, state, value)
     });

@@ -64,7 +64,9 @@ pub fn bounded(value: Value, is_attribute: bool) -> Result<Value, Error> {
         }
         let before = waiting.len();
         match value.kind() {
-            ValueKind::Map => waiting.extend(object.try_iter_pairs().into_iter().flatten().map(|(_, v)| (v, depth + 1))),
+            ValueKind::Map => {
+                waiting.extend(object.try_iter_pairs().into_iter().flatten().map(|(_, v)| (v, depth + 1)))
+            }
             ValueKind::Seq => waiting.extend(value.try_iter()?.take(MAX_VALUES).map(|item| (item, depth + 1))),
             _ => {}
         }

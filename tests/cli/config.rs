@@ -163,3 +163,20 @@ fn a_choice_may_be_in_any_letter_case() {
     let experiment = &plan["experiment"];
     assert_eq!([&experiment["grpo"]["loss_type"], &experiment["tasks"]["all"]["type"]], ["dr_grpo", "file"]);
 }
+
+#[test]
+fn a_key_of_trls_gets_its_own_advice_and_no_key_an_unrelated_one() {
+    let project = Project::new();
+    for (setting, advice) in [
+        ("grpo.bf16=true", "`model.dtype`"),
+        ("grpo.vllm_mode=colocate", "leave it out"),
+        ("grpo.warmup_ratio=0.1", "`warmup_steps = 0.1`"),
+        ("grpo.num_generation=4", "`num_generations`"),
+    ] {
+        project.runner("plan a.toml").set(setting).refuses(&[advice]);
+    }
+    assert!(!project.runner("plan a.toml --set grpo.zeta=1").refuses(&["unknown key"]).contains("did you mean"));
+    project.runner("run a.toml --out named --set grpo.scale_rewards=group").ok();
+    project.runner("run a.toml --out true --set grpo.scale_rewards=true").ok();
+    project.assert_same_run("named", "true");
+}

@@ -236,6 +236,6 @@ fn requirements_are_installed_once() {
     let [first, second] = [0, 1].map(|_| score("lucky-number==1").ok());
     assert_contains(&first.stderr, &["installing"]);
     assert_contains(&first.stdout, &["\"solved\":true"]);
-    assert_eq!((second.stdout, second.stderr), (first.stdout, String::new()));
+    assert_eq!((second.stdout, second.stderr.contains("installing")), (first.stdout, false));
     score("lucky-number==2").refuses(&["cannot install `sandbox.requirements`", "lucky-number==2"]);
 }

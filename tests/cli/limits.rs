@@ -154,3 +154,38 @@ fn terminal_escapes_are_never_printed_raw() {
     let scored = project.runner("score b.toml --answers answers.jsonl").json();
     assert_eq!(scored["outcome"]["answer"]["text"], escapes);
 }
+
+#[test]
+fn a_template_that_would_overflow_the_stack_is_refused() {
+    let project = Project::new();
+    let wrapped = "{% set n = namespace(v=1) %}{% for _ in range(90000) %}{% set n.v = [n.v] %}{% endfor %}{{ n.v }}";
+    for template in [
+        format!("{{{{ 1{} }}}}", " + 1".repeat(200_000)),
+        format!("{{{{ task{} }}}}", ".id".repeat(200_000)),
+        format!("{{{{ {}1 }}}}", "not ".repeat(200_000)),
+        format!("{{{{ {}1{} }}}}", "(".repeat(100_000), ")".repeat(100_000)),
+        format!("{{% if 0 %}}{}{{% endif %}}", "{% elif 0 %}".repeat(100_000)),
+        "{% if 1 %}".repeat(100_000),
+        "{% set n = namespace() %}{% set n.me = n %}{{ n }}".into(),
+        "{% set n = namespace() %}{% set n.me = [n] %}{{ n | tojson }}".into(),
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(),
+        "{% include '' %}".into(),
+        wrapped.into(),
+    ] {
+        project.extend(&format!("prompt.user = {}", serde_json::json!(template)));
+        project.runner("plan b.toml").refuses(&["prompt.user"]);
+        project.write("model/chat_template.jinja", &template);
+        project.runner("plan a.toml").refuses(&["chat template"]);
+        std::fs::remove_file(project.path("model/chat_template.jinja")).unwrap();
+    }
+}
+
+#[test]
+fn the_memory_plan_counts_episodes() {
+    let project = Project::new();
+    let plan = |prompts: usize| {
+        project.runner(&format!("plan a.toml --set model.max_memory_gb=0.2 --set grpo.prompts_per_step={prompts}"))
+    };
+    plan(2).ok();
+    plan(20_000).refuses(&["prompts_per_step"]);
+}

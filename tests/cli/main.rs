@@ -1,11 +1,13 @@
 //! Runs the real binary as a user would, on tiny random models, with no network.
 
+mod afterwards;
 mod answers;
 mod asserts;
 mod audit;
 mod cheats;
 mod comparing;
 mod config;
+mod conversations;
 mod curriculum;
 mod devices;
 mod environments;

@@ -1,4 +1,7 @@
-use std::sync::atomic::Ordering::SeqCst;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
@@ -167,4 +170,35 @@ function = "seen.py:seen""#;
     runner(&project, "check c.toml --set tasks.all.route=/list").refuses(&["/list answers 404"]);
     runner(&project, "check c.toml --unset env --unset reward.terms.size --unset prompt.feedback")
         .refuses(&["needs a server"]);
+}
+
+#[test]
+fn a_websocket_goes_through_the_proxy_that_http_does() {
+    let (project, server) = start(sockets(4));
+    let (proxy, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.url.replace("http://", ""));
+    let (address, tunnels) = (format!("http://{}", proxy.local_addr().unwrap()), Arc::new(AtomicUsize::new(0)));
+    let counted = tunnels.clone();
+    std::thread::spawn(move || {
+        for mut client in proxy.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok);
+            let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\r\n") + "\r\n\r\n";
+            let mut server = TcpStream::connect(&target).unwrap();
+            if head.starts_with(&format!("CONNECT {target} ")) {
+                counted.fetch_add(1, SeqCst);
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+            } else {
+                server.write_all(head.replace(&format!("http://{target}"), "").as_bytes()).unwrap();
+            }
+            for (from, to) in [(&client, &server), (&server, &client)] {
+                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                std::thread::spawn(move || std::io::copy(&mut from, &mut to).and(to.shutdown(Shutdown::Write)));
+            }
+        }
+    });
+    let run = |out: &str| runner(&project, &format!("run b.toml --out {out}")).env("HTTP_PROXY", &address);
+    run("direct").ok();
+    assert_eq!(tunnels.load(SeqCst), 0);
+    run("proxied").env("NO_PROXY", "").env("no_proxy", "").ok();
+    assert!(tunnels.load(SeqCst) > 0);
+    project.assert_same_run("direct", "proxied");
 }

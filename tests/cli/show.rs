@@ -109,6 +109,51 @@ fn the_report_has_the_runs_curves_stages_and_changed_tasks() {
     }
     project.write_rows("run/episodes.jsonl", rows);
     let page = project.runner("show run --html").ok().stdout;
-    assert_contains(&page, &["1 went from failed to solved, and 1 from solved to failed", "old &lt;", "new &lt;img"]);
+    assert_contains(&page, &["Gained: 1", "Lost: 1", "Still failing: ", "Fix ", "old &lt;", "new &lt;img"]);
     assert!(page.matches("</script>").count() == 2 && !page.contains("<img"));
+}
+
+/// A run of `STAGED` whose evaluations are replaced: `count` tasks, of which so many are solved at steps 0, 2 and 6.
+fn with_results(project: &Project, count: usize, solved: [usize; 3], text: &str) {
+    let model = project.rows("run/episodes.jsonl", "eval").swap_remove(0);
+    let episode = |step: usize, task: usize, is_solved: bool| {
+        let mut row = model.clone();
+        (row["step"], row["task_id"], row["solved"]) = (json!(step), json!(format!("n{task}")), json!(is_solved));
+        (row["turns"][0]["completion"], row["turns"][0]["truncated"]) = (json!(text), json!(true));
+        row
+    };
+    let evaluation = |(step, solved)| (0..count).map(move |task| episode(step, task, task < solved));
+    project.write_rows("run/episodes.jsonl", [0, 2, 6].into_iter().zip(solved).flat_map(evaluation));
+}
+
+#[test]
+fn the_verdict_tells_a_gain_from_chance_and_sft_from_grpo() {
+    let project = Project::new();
+    project.extend(STAGED);
+    project.runner("run b.toml --out run").ok();
+    with_results(&project, 100, [10, 40, 42], "a");
+    // By Bonett and Price, 32 of 100 tasks gained give 32/102 ± 1.98 × 0.0482.
+    let sentences = [
+        "went from 10.0% to 42.0%: +32.0 points (95% interval +21.8 to +40.9), a gain beyond chance.",
+        "SFT gave +30.0 points",
+        "GRPO gave +2.0 points (95% interval -1.9 to +5.9), which could be chance.",
+        "In 58 of the 58 failures",
+        "Raise `max_completion_length`",
+    ];
+    assert_contains(&project.runner("show run").ok().stdout.replace('\n', " "), &sentences);
+    assert_contains(&project.runner("show run --html").ok().stdout, &sentences);
+
+    with_results(&project, 100, [40, 40, 10], "a");
+    assert_contains(&project.runner("show run").ok().stdout, &["-30.0 points", "a loss beyond chance"]);
+}
+
+#[test]
+fn a_page_stays_small_however_many_episodes_there_are() {
+    let project = Project::new();
+    project.extend(STAGED);
+    project.runner("run b.toml --out run").ok();
+    with_results(&project, 33_334, [100, 200, 20_000], &"<'&".repeat(20));
+    let page = project.runner("show run --html").ok().stdout;
+    assert!(page.len() < 10_000_000, "{} bytes", page.len());
+    assert_contains(&page, &["Gained: 19900", "Still failing: 13334", "are shown"]);
 }

@@ -48,6 +48,30 @@ fn every_way_to_save_the_tasks_gives_the_same_ones() {
 }
 
 #[test]
+fn names_with_punctuation_and_quotes_in_plain_tsv_are_kept() {
+    assert_eq!(
+        task("t.csv", "id,time (s),pass@1,a;b?\nb,1,2,c\nTotal,1,2,\n"),
+        json!({"id": "b", "time (s)": 1, "time_(s)": 1, "pass@1": 2, "a;b?": "c"})
+    );
+    assert_eq!(task("t.tsv", "id\tcode\na\t\"\nb\t\"a\" + b\n"), json!({"id": "b", "code": "\"a\" + b"}));
+}
+
+#[test]
+fn compressed_files_and_typed_columns_are_read() {
+    let (project, table) = (Project::new(), b"id,text\na,3.9\nb,3.10\n");
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut gzip, table).unwrap();
+    project.write("t.csv.gz", gzip.finish().unwrap());
+    project.write("t.CSV.zst", zstd::encode_all(&table[..], 1).unwrap());
+    project.extend("tasks.all.column_types.text = 'text'\nenv = { type = 'command', command = 'cat' }");
+    for name in ["t.csv.gz", "t.CSV.zst"] {
+        let scored = score(&project, &format!("b.toml --set tasks.all.path={name}"), json!("b"), &[""]);
+        assert_eq!(scored[0]["outcome"]["task"]["text"], "3.10");
+    }
+    project.runner("check b.toml --set tasks.all.column_types.n=text").refuses(&["is for CSV and TSV"]);
+}
+
+#[test]
 fn a_file_that_cannot_be_read_as_tasks_is_refused_with_the_cause() {
     let project = Project::new();
     for (name, contents, saying) in [
@@ -56,6 +80,11 @@ fn a_file_that_cannot_be_read_as_tasks_is_refused_with_the_cause() {
         ("t.csv", "id,text\n", &["holds no tasks"]),
         ("t.csv", "id;n\na;0.125\nb;1.200\n", &["t.csv:3", "1.200 may separate thousands or decimals"]),
         ("t.csv", "id,text\na,\"one\nb,two\n", &["t.csv:2", "never closed"]),
+        ("t.csv", "id,text\na,\"one\" two\n", &["t.csv:2", "text follows"]),
+        ("t.csv", "id,text\na,one\ntwo\n", &["t.csv:3", "one cell"]),
+        ("t.csv", "id,text;n\na,b;1\n", &["may be separated by"]),
+        ("t.csv", "id,python\na,3.9\nb,3.10\n", &["t.csv:3", "3.10", "column_types"]),
+        ("t.jsonl.gz", "{}", &["cannot read", "t.jsonl.gz"]),
         ("t.json", "[\n{\"id\": 1},\n]", &["t.json:3", "not valid JSON"]),
         ("t.json", "{\"train\": [{}], \"test\": [{}]}", &["several lists", "`train`, `test`"]),
         ("t.json", "[{}, 3]", &["row 2", "not a JSON object"]),

@@ -18,6 +18,21 @@ GRPO_OPTIONS = {
     "constant_with_warmup": {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2},
     "adam": {"adam_beta1": 0.7, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "max_grad_norm": 0.1, "weight_decay": 0.5},
     "unclipped_gradient": {"max_grad_norm": 0.0},
+    "scaled_as_a_boolean": {"scale_rewards": True},
+    "sequence_ratio": {
+        "importance_sampling_level": "sequence",
+        "num_iterations": 2,
+        "epsilon": 0.02,
+        "loss_type": "grpo",
+    },
+    "top_entropy": {"top_entropy_quantile": 0.3},
+    "entropy_bonus": {"entropy_coef": 0.5, "beta": 0.0},
+    "entropy_bonus_on_top_tokens_of_replayed_sequences": {
+        "entropy_coef": 0.2,
+        "top_entropy_quantile": 0.5,
+        "importance_sampling_level": "sequence",
+        "num_iterations": 2,
+    },
 }
 
 

@@ -29,7 +29,7 @@ use self::view::{Floats, edit, fresh};
 use super::projection::{frozen_as, in_parts};
 use super::{
     AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Projection, Rotation, Sampling,
-    Stored, Slopes, TokenStats,
+    Slopes, Stored, TokenStats,
 };
 
 pub struct Cpu(Isa);

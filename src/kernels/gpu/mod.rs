@@ -26,7 +26,7 @@ use super::resident::Resident;
 use super::twins::{self, Operation};
 use super::{
     AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Narrow, Precision,
-    Projection, Rotation, Sampling, Slopes, Segment, Stored, TokenStats,
+    Projection, Rotation, Sampling, Segment, Slopes, Stored, TokenStats,
 };
 use crate::seed::Seed;
 
@@ -221,7 +221,12 @@ impl Kernels for Gpu {
     ) -> Result<Tensor> {
         unless_portable!(self, Logprobs, logits_backward(logits, stats, slopes, temperature));
         let ids = self.upload(stats.iter().map(|row| row.token))?;
-        let rows = self.upload(stats.iter().zip(slopes).flat_map(|(row, slopes)| [row.log_sum, row.entropy, slopes.logprob, slopes.entropy]))?;
+        let rows = self.upload(
+            stats
+                .iter()
+                .zip(slopes)
+                .flat_map(|(row, slopes)| [row.log_sum, row.entropy, slopes.logprob, slopes.entropy]),
+        )?;
         let arguments = arguments![&logits, logits.dim(1)?, &ids, &rows, temperature];
         self.each_value("logits_backward", logits.elem_count(), arguments).map(|()| logits)
     }

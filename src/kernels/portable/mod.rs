@@ -8,8 +8,8 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use super::resident::Resident;
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Slopes, Stored,
-    TokenStats, sampling,
+    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Slopes,
+    Stored, TokenStats, sampling,
 };
 
 #[derive(Clone)]

@@ -3,8 +3,8 @@
 use candle_core::{Result, Tensor};
 
 use crate::kernels::{
-    AdamStep, Attention, Draw, Kernels, Kv, LowRank, Narrow, Precision, Projection, Rotation, Sampling, Segment, Slopes,
-    Stored, Weight,
+    AdamStep, Attention, Draw, Kernels, Kv, LowRank, Narrow, Precision, Projection, Rotation, Sampling, Segment,
+    Slopes, Stored, Weight,
 };
 use crate::seed::Seed;
 
@@ -177,7 +177,8 @@ impl On<'_> {
         let logits = (self.random(1, 4, vocab)? * 6.0)?;
         let stats = self.0.token_stats(&logits, &[0, vocab as u32 - 1, 7, vocab as u32 / 2], 0.8)?;
         let figures = self.scalars(stats.iter().flat_map(|row| [row.logprob, row.entropy, row.log_sum]))?;
-        let slopes = [(1.0, 0.0), (-0.5, 0.7), (0.0, -1.0), (2.0, 0.0)].map(|(logprob, entropy)| Slopes { logprob, entropy });
+        let slopes =
+            [(1.0, 0.0), (-0.5, 0.7), (0.0, -1.0), (2.0, 0.0)].map(|(logprob, entropy)| Slopes { logprob, entropy });
         Ok(vec![figures, self.0.logits_backward(logits, &stats, &slopes, 0.8)?])
     }
 
@@ -185,11 +186,17 @@ impl On<'_> {
         let (logits, stop_tokens) = ((self.random(1, 4, vocab)? * 2.0)?, Vec::from_iter(0..vocab as u32 / 2));
         let draws = [0.1, 0.4, 0.6, 0.95].map(|uniform| Draw { uniform, may_stop: uniform > 0.5 });
         let pick = |(temperature, top_k, top_p, min_p)| {
-            let tokens =
-                self.0.sample(&logits, &Sampling { temperature, top_k, top_p, min_p, stop_tokens: &stop_tokens }, &draws)?;
+            let tokens = self.0.sample(
+                &logits,
+                &Sampling { temperature, top_k, top_p, min_p, stop_tokens: &stop_tokens },
+                &draws,
+            )?;
             self.scalars(tokens.iter().map(|&token| token as f32))
         };
-        [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.8, 5, 1.0, 0.0), (0.8, vocab / 5, 0.9, 0.0), (1.0, 0, 1.0, 0.3)].into_iter().map(pick).collect()
+        [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.8, 5, 1.0, 0.0), (0.8, vocab / 5, 0.9, 0.0), (1.0, 0, 1.0, 0.3)]
+            .into_iter()
+            .map(pick)
+            .collect()
     }
 
     /// Whole sequences, each as `(rows, prefix)`, and their gradients.

@@ -39,7 +39,8 @@ impl Repository {
         }
         if repository.folder.is_relative() {
             let remote = Remote::new(Kind::Model, name, progress);
-            let (commit, _) = remote.fetch(revision.unwrap_or("main"), first_file)?.ok_or_else(|| remote.lacks(first_file))?;
+            let (commit, _) =
+                remote.fetch(revision.unwrap_or("main"), first_file)?.ok_or_else(|| remote.lacks(first_file))?;
             repository.folder = remote.cache.snapshot(&commit);
             repository.hub = Some(Hub { remote, commit });
         }

@@ -38,7 +38,12 @@ impl ChatTemplate {
         environment.add_filter("generation", |text: &str| format!("{}{text}{}", MARKS[0], MARKS[1]));
         named_tokens.into_iter().for_each(|(name, token)| environment.add_global(name, token));
         let source = GENERATION.replace_all(source, |found: &regex::Captures| {
-            format!("{}{}{}", &found[1], if found.get(2).is_some() { "endfilter" } else { "filter generation" }, &found[3])
+            format!(
+                "{}{}{}",
+                &found[1],
+                if found.get(2).is_some() { "endfilter" } else { "filter generation" },
+                &found[3]
+            )
         });
         jinja::add(&mut environment, "chat", &source)?;
         Ok(Self(environment))
@@ -84,7 +89,7 @@ impl ChatTemplate {
                 // Some templates end a whole conversation with more than they end a turn with.
                 let after = after_reply(&turn)?;
                 let shared = common_prefix(closing, after);
-                text.truncate(text.len() - text.ends_with(&closing[shared..]).then(|| closing.len() - shared).unwrap_or(0));
+                text.truncate(text.strip_suffix(&closing[shared..]).unwrap_or(&text).len());
                 (last.end, new_from) = (text.len(), turn.len() - after.len() + shared);
             }
             let start = reply_start(&self.render(&shown[..index], kwargs, true)?, &turn).max(new_from);

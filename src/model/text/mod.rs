@@ -80,16 +80,8 @@ impl Tokenizer {
         };
         let turn_tokens = added.values().filter(marks_turns).map(|token| token.content.as_str());
         let escaper = Escaper::new(turn_tokens, &mut inner).map_err(damaged)?;
-        let mut tokenizer = Self {
-            inner,
-            words,
-            escaper,
-            special,
-            chat,
-            stop_tokens: Vec::new(),
-            eos,
-            end_of_turn: None,
-        };
+        let mut tokenizer =
+            Self { inner, words, escaper, special, chat, stop_tokens: Vec::new(), eos, end_of_turn: None };
         tokenizer.end_of_turn = tokenizer.last_of_a_turn().filter(|token| added.contains_key(token));
         let mut stop_tokens: Vec<u32> =
             declared_stop_tokens(repository)?.into_iter().chain(eos).chain(tokenizer.end_of_turn).collect();
@@ -107,7 +99,8 @@ impl Tokenizer {
         // Phi's templates end a whole conversation with one more token, which is not part of the turn.
         let longer = [&turns[..], &turns[..1]].concat();
         let longer = self.chat.as_ref().ok()?.render(&longer, &Fields::new(), true).unwrap_or_default();
-        let [alone, followed] = [closing, after_reply(&longer).unwrap_or(closing)].map(|text| encode(&self.inner, text));
+        let [alone, followed] =
+            [closing, after_reply(&longer).unwrap_or(closing)].map(|text| encode(&self.inner, text));
         let (alone, followed) = (alone.ok()?, followed.ok()?);
         let is_visible = |token: &&u32| self.inner.decode(&[**token], false).is_ok_and(|text| !text.trim().is_empty());
         let shared = alone.iter().zip(&followed).take_while(|(one, other)| one == other).count();
@@ -221,7 +214,8 @@ fn encode(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
 /// What the template writes around messages of each role.
 fn frame_of(chat: &ChatTemplate) -> String {
     use Role::{Assistant, Developer, System, Tool, User};
-    let probes = [&[User, Assistant, User][..], &[System, User], &[Developer, User], &[User, Assistant, Tool, Assistant]];
+    let probes =
+        [&[User, Assistant, User][..], &[System, User], &[Developer, User], &[User, Assistant, Tool, Assistant]];
     let render = |roles: &[Role]| {
         chat.render(&Vec::from_iter(roles.iter().map(|role| Message::new(*role, "…"))), &Fields::new(), true)
     };

@@ -57,7 +57,11 @@ impl Chart {
 fn merged(points: &[Point]) -> Point {
     let mean = |part: &dyn Fn(&Point) -> Option<f64>| crate::stats::mean(points.iter().filter_map(part));
     let range = mean(&|point| Some(point.2?[0])).zip(mean(&|point| Some(point.2?[1])));
-    Point(points[points.len() - 1].0, mean(&|point| Some(point.1)).expect("a chunk is not empty"), range.map(Into::into))
+    Point(
+        points[points.len() - 1].0,
+        mean(&|point| Some(point.1)).expect("a chunk is not empty"),
+        range.map(Into::into),
+    )
 }
 
 /// A chart with nothing to show is left out.

@@ -25,13 +25,15 @@ pub fn read(
     if given.is_none() && values.iter().all(|value| *value == Data::Null) {
         return Ok(texts());
     }
-    let floats = || (0..cells.len()).filter(|row| matches!(values[*row], Data::Float(_))).map(|row| (row, cells[row].trim()));
+    let floats =
+        || (0..cells.len()).filter(|row| matches!(values[*row], Data::Float(_))).map(|row| (row, cells[row].trim()));
     if let Some((row, cell)) = floats().find(|(_, cell)| has_decimal_comma && may_be_thousands(cell)) {
         let problem = refusal(format!("the point in {cell} may separate thousands or decimals"));
         return Err((row, problem.help("between semicolons, write decimals with a comma and thousands with nothing")));
     }
     if let Some((row, cell)) = floats().find(|(_, cell)| given.is_none() && loses_digits(cell)) {
-        let remedy = format!("`column_types = {{ {name:?} = \"text\" }}` keeps it as typed, and \"number\" reads it as one");
+        let remedy =
+            format!("`column_types = {{ {name:?} = \"text\" }}` keeps it as typed, and \"number\" reads it as one");
         // A spreadsheet's number format gives every cell the same decimals. Versions such as 3.9 and 3.10 have no such thing.
         if floats().any(|(_, other)| decimals(other) != decimals(cell) || other.contains(['e', 'E'])) {
             return Err((row, refusal(format!("{cell} in the column `{name}` may be a number or text")).help(remedy)));

@@ -42,13 +42,15 @@ impl Layout {
     /// The separator is the one under which most rows are as wide as their header.
     pub fn find(text: &str, is_tsv: bool) -> Result<Self, Refusal> {
         let plain = |separator| Self { separator, has_quoting: true, titles: 0 };
-        let mut found = Vec::from_iter(SEPARATORS.into_iter().filter_map(|separator| plain(separator).with_header(text)));
+        let mut found =
+            Vec::from_iter(SEPARATORS.into_iter().filter_map(|separator| plain(separator).with_header(text)));
         found.sort_by_key(|(layout, fit)| (!(is_tsv && layout.separator == b'\t'), Reverse(*fit)));
         match found[..] {
             [] => Ok(plain(if is_tsv { b'\t' } else { b',' })),
             [(one, fit), (other, same), ..] if fit == same && !(is_tsv && one.separator == b'\t') => {
                 let [one, other] = [one, other].map(|layout| char::from(layout.separator));
-                Err(refusal(format!("the columns may be separated by {one:?} or by {other:?}")).help("put quotes around each cell"))
+                Err(refusal(format!("the columns may be separated by {one:?} or by {other:?}"))
+                    .help("put quotes around each cell"))
             }
             [(best, _), ..] => Ok(best),
         }
@@ -77,7 +79,8 @@ impl Layout {
         let fitting = 1 + below.iter().filter(|row| row.len() == header.len()).count();
         // A column of code or prose has separators too, under a name that looks like a title.
         let is_names = !below.is_empty() && header.iter().all(|name| !name.contains(['=', '{', '[', '"', '\n']));
-        (titles == 0 || is_names && 2 * fitting > below.len() + 1).then_some((Self { titles, ..self }, (fitting, header.len())))
+        (titles == 0 || is_names && 2 * fitting > below.len() + 1)
+            .then_some((Self { titles, ..self }, (fitting, header.len())))
     }
 
     /// The first row that breaks RFC 4180 in a way that would change its text. The reader itself lets those pass.

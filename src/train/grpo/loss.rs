@@ -74,8 +74,7 @@ mod tests {
     fn the_slope_is_the_derivative_of_the_loss() {
         for (use_bias_correction_kl, logprob) in [(true, -1.0), (true, -1.6), (false, -1.0), (false, -0.3)] {
             let settings = Grpo { beta: 0.5, use_bias_correction_kl, ..Grpo::default() };
-            let at =
-                |logprob| token_loss(token(logprob, Some(-2.0), 0.7), &settings);
+            let at = |logprob| token_loss(token(logprob, Some(-2.0), 0.7), &settings);
             assert!(((at(logprob + 1e-6).loss - at(logprob - 1e-6).loss) / 2e-6 - at(logprob).slope).abs() < 1e-7);
             assert!((at(-1.0).kl - (-1f64).exp()).abs() < 1e-12);
         }

@@ -152,7 +152,9 @@ fn sample(
             net.token_stats(&round.families(None, None), scoring)
         })?;
         let logprobs = |tokens: &Vec<TokenStats>| Vec::from_iter(tokens.iter().map(|token| token.logprob));
-        round.fill(stats.iter().map(|group| group.iter().map(logprobs).collect()).collect(), |sample| &mut sample.reference);
+        round.fill(stats.iter().map(|group| group.iter().map(logprobs).collect()).collect(), |sample| {
+            &mut sample.reference
+        });
         times.set("time/reference", started.elapsed().as_secs_f64());
     }
     Ok((round, episodes, times))

@@ -26,7 +26,8 @@ pub fn survey(
 ) -> Result<Vec<Vec<Survey>>> {
     let samples = || round.groups.iter().flat_map(|group| &group.samples);
     let by_sequence = settings.importance_sampling_level == ImportanceSampling::Sequence;
-    let is_needed = settings.top_entropy_quantile < 1.0 || by_sequence && samples().any(|sample| !sample.old.is_empty());
+    let is_needed =
+        settings.top_entropy_quantile < 1.0 || by_sequence && samples().any(|sample| !sample.old.is_empty());
     let stats = Vec::from_iter(is_needed.then(forward).transpose()?.into_iter().flatten().flatten());
     let entropies = samples().zip(&stats).flat_map(|(sample, stats)| stats.iter().zip(&sample.covered));
     let entropies = entropies.filter(|(_, is_covered)| **is_covered).map(|(token, _)| token.entropy);
@@ -35,7 +36,8 @@ pub fn survey(
     let mut stats = stats.iter();
     let mut survey = |Sample { covered, old, .. }: &Sample| {
         let stats = stats.next().map_or(&[][..], Vec::as_slice);
-        let is_kept = |at: usize| covered[at] && stats.get(at).zip(least).is_none_or(|(token, least)| token.entropy >= least);
+        let is_kept =
+            |at: usize| covered[at] && stats.get(at).zip(least).is_none_or(|(token, least)| token.entropy >= least);
         let entropy_mask = Vec::from_iter((0..covered.len()).map(is_kept));
         let [length, kept] = [covered, &entropy_mask].map(|mask| mask.iter().filter(|is_in| **is_in).count());
         let gaps = stats.iter().zip(old).zip(covered).filter(|(_, is_covered)| **is_covered);
