@@ -10,6 +10,7 @@ mod examples;
 mod lineage;
 mod memory;
 mod model;
+mod phases;
 mod record;
 mod reopen;
 pub mod scripts;
@@ -27,11 +28,13 @@ pub use self::device::Compute;
 pub use self::lineage::{TRAINED_ON, Trained};
 use self::memory::{Estimate, Estimator, Workload};
 pub use self::model::ModelPlan;
+pub use self::phases::{Method, PhasePlan};
+use self::phases::{longest, plan_phases};
 pub use self::record::Record;
 pub use self::reopen::{keep_choices, open_run};
 use self::scripts::Scripts;
 pub use self::suites::SuitePlan;
-use crate::config::{Experiment, Grpo, Loaded, Optim, Sft, Training};
+use crate::config::{Experiment, Loaded, Optim};
 use crate::error::{Refusal, refusal};
 use crate::judge::Judge;
 use crate::machine::Hardware;
@@ -114,77 +117,6 @@ pub struct Plan {
     pub limit: Limit,
     pub hardware: Hardware,
     pub warnings: Vec<String>,
-}
-
-pub struct PhasePlan {
-    pub method: Method,
-    /// Updates made by earlier phases.
-    pub start: usize,
-    pub steps: usize,
-    pub micro_batch_size: usize,
-}
-
-pub enum Method {
-    Sft(Sft),
-    Grpo(Grpo),
-}
-
-impl PhasePlan {
-    pub fn phase(&self) -> Phase {
-        match self.method {
-            Method::Sft(_) => Phase::Sft,
-            Method::Grpo(_) => Phase::Grpo,
-        }
-    }
-
-    pub fn training(&self) -> &Training {
-        let (Method::Sft(Sft { training, .. }) | Method::Grpo(Grpo { training, .. })) = &self.method;
-        training
-    }
-
-    pub fn learning_rate(&self) -> f64 {
-        let (Method::Sft(Sft { learning_rate, .. }) | Method::Grpo(Grpo { learning_rate, .. })) = &self.method;
-        *learning_rate
-    }
-
-    pub fn prompts_per_step(&self) -> usize {
-        let (Method::Sft(Sft { prompts_per_step, .. }) | Method::Grpo(Grpo { prompts_per_step, .. })) = &self.method;
-        *prompts_per_step
-    }
-
-    /// Updates made with each draw of prompts.
-    pub fn iterations(&self) -> usize {
-        if let Method::Grpo(grpo) = &self.method { grpo.num_iterations } else { 1 }
-    }
-
-    pub fn end(&self) -> usize {
-        self.start + self.steps
-    }
-
-    /// What its passes hold, and what sampling for it does.
-    fn workloads(&self, examples: &[Example]) -> (Workload, Vec<Workload>) {
-        let (prompts, prompt_tokens) = (self.prompts_per_step(), longest(examples, |example| example.prompt.len()));
-        match &self.method {
-            Method::Sft(_) => {
-                let prompt_tokens = longest(examples, |example| example.labelled.prompt.len());
-                let completion_tokens = longest(examples, |example| example.labelled.completion.len());
-                (Workload { prompts, group_size: 1, prompt_tokens, completion_tokens }, Vec::new())
-            }
-            Method::Grpo(Grpo { num_generations, max_completion_length, max_turns, .. }) => {
-                let first = Workload {
-                    prompts,
-                    group_size: *num_generations,
-                    prompt_tokens,
-                    completion_tokens: *max_completion_length,
-                };
-                (first.joined(*max_turns), first.first_and_last(*max_turns))
-            }
-        }
-    }
-}
-
-fn longest(examples: &[Example], length: fn(&Example) -> usize) -> usize {
-    examples.iter().map(length).max().unwrap_or(0)
 }
 
 impl Plan {
@@ -370,25 +302,6 @@ impl Plan {
         }
         Ok(())
     }
-}
-
-fn plan_phases(Loaded { experiment, origins, .. }: &Loaded, examples: &[Example]) -> Result<Vec<PhasePlan>, Refusal> {
-    let epoch_length: usize = examples.iter().map(|example| example.task.repeat).sum();
-    if epoch_length == 0 {
-        return Err(
-            origins.refuse("tasks", "no task is left to train on: each is held out, too long, or has a `repeat` of 0")
-        );
-    }
-    let mut start = 0;
-    let methods = experiment.sft.clone().map(Method::Sft).into_iter().chain(experiment.grpo.clone().map(Method::Grpo));
-    let phases = methods.map(|method| {
-        let mut phase = PhasePlan { method, start, steps: 0, micro_batch_size: 1 };
-        phase.steps =
-            checked::count_steps(phase.training(), phase.prompts_per_step(), phase.iterations(), epoch_length);
-        start = phase.end();
-        phase
-    });
-    Ok(phases.collect())
 }
 
 fn device_limit(compute: &Compute, hardware: &Hardware) -> Limit {

@@ -64,8 +64,12 @@ fn every_example_has_only_commands_flags_and_keys_that_exist() {
 }
 
 #[test]
-fn the_guide_to_your_own_tasks_works_as_written() {
-    let (project, page) = (Project::new(), read("docs/your-own-tasks.md"));
+fn the_guides_work_as_written() {
+    ["docs/your-own-tasks.md", "docs/from-trl.md"].into_iter().for_each(follow);
+}
+
+fn follow(guide: &str) {
+    let (project, page) = (Project::new(), read(guide));
     let mut printed = String::new();
     for (opening, text) in blocks(&page) {
         match opening.split_once(" title=") {
