@@ -38,8 +38,8 @@ pub fn whole(plan: &Plan) -> Result<String> {
         .map(|(name, source)| vec![name.clone(), format!("{} to train on, {} held out", source.train, source.holdout)]);
     let estimate = plan.estimate;
     let parts = [
-        ("weights", estimate.weights_bytes),
-        ("adapter and optimizer", estimate.adapter_and_optimizer_bytes),
+        ("frozen weights", estimate.weights_bytes),
+        ("trained weights and optimizer", estimate.adapter_and_optimizer_bytes),
         ("KV cache", estimate.kv_cache_bytes),
         ("activations", estimate.activations_bytes),
         ("head", estimate.head_bytes),
@@ -67,7 +67,14 @@ fn phases(plan: &Plan) -> Vec<Vec<String>> {
     });
     let mut rows: Vec<_> = suites.clone().collect();
     for phase in &plan.phases {
-        let mut text = format!("{} steps of {} prompts", phase.steps, phase.prompts_per_step());
+        let mut text = format!(
+            "{} steps of {}",
+            phase.steps,
+            match phase.prompts_per_step() {
+                1 => "1 prompt".into(),
+                count => format!("{count} prompts"),
+            }
+        );
         if let Method::Grpo(grpo) = &phase.method {
             text += &format!(" with {} completions each", grpo.num_generations);
         }

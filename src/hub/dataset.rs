@@ -16,6 +16,7 @@ use crate::progress::Progress;
 const FORMATS: [&str; 6] = ["parquet", "jsonl", "json", "csv", "tsv", "ndjson"];
 const NOT_DATA: [&str; 5] =
     ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
+const WILDCARDS: [char; 3] = ['*', '?', '['];
 const KEYWORDS: [(&str, &str); 3] =
     [("train", "train|training"), ("validation", "validation|valid|dev|val"), ("test", "test|testing|eval|evaluation")];
 
@@ -35,7 +36,7 @@ pub fn addressed(address: &str, progress: &Progress) -> Result<Files, Refusal> {
     let revision = percent_encoding::percent_decode_str(found.get(2).map_or("main", |revision| revision.as_str()));
     let (id, revision, pattern) = (&found[1], revision.decode_utf8_lossy(), &found[3]);
     let remote = Remote::new(Kind::Dataset, id, progress);
-    if !pattern.contains(['*', '?', '[']) {
+    if !pattern.contains(WILDCARDS) {
         let fetched = remote.fetch(&revision, pattern)?.ok_or_else(|| remote.lacks(pattern).within(address))?;
         return Ok(vec![(address.to_owned(), fetched.1)]);
     }
@@ -124,11 +125,12 @@ impl<'a> Dataset<'a> {
         match &config.data_files {
             None => splits = by_file_names(&folder, &matching(&format!("{folder}**"), &self.files)?),
             Some(patterns) => {
-                for (split, pattern) in patterns.flat("train") {
-                    splits
-                        .entry(split.to_owned())
-                        .or_default()
-                        .extend(matching(&format!("{folder}{pattern}"), &self.files)?);
+                for (owner, pattern) in patterns.flat("train") {
+                    let files = matching(&format!("{folder}{pattern}"), &self.files)?;
+                    if files.is_empty() && owner == split && !pattern.contains(WILDCARDS) {
+                        return Err(refusal(format!("the card of {} names {pattern}, which it lacks", self.id)));
+                    }
+                    splits.entry(owner.to_owned()).or_default().extend(files);
                 }
             }
         }

@@ -57,7 +57,7 @@ impl Grads {
     }
 
     pub fn norm(&self, kernels: &dyn Kernels) -> Result<f64> {
-        self.0.iter().flatten().map(|grad| kernels.sum_of_squares(grad)).sum::<Result<f64>>().map(f64::sqrt)
+        self.0.iter().flatten().try_fold(0.0, |sum, grad| Ok(sum + kernels.sum_of_squares(grad)?)).map(f64::sqrt)
     }
 
     /// Replaces a sum with what `add` makes of it.

@@ -20,7 +20,7 @@ use crate::rollout::{Episode, Player};
 use crate::secrets::hide;
 use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, Status, SuiteResult};
 use crate::track::Trackers;
-use crate::train::Trainer;
+use crate::train::{Trainer, unrewarded};
 
 /// The most work that a kill may undo, unless one step takes longer.
 const MOST_UNSAVED: Duration = Duration::from_secs(300);
@@ -202,6 +202,7 @@ impl<'a> Run<'a> {
         self.progress
             .advance(number as u64, &metrics.get(shown).map_or(String::new(), |value| format!("{shown} {value:.3}")));
         self.state.cheats.observe(&metrics).into_iter().for_each(|warning| self.warn(warning));
+        unrewarded(&episodes, &self.state.summary.warnings).into_iter().for_each(|warning| self.warn(warning));
         if self.state.watch.observe(&metrics) {
             self.check_learning(phase);
         }

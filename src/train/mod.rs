@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use self::optimizer::AdamW;
 use self::scale::LossScale;
-pub use self::watch::{CheatWatch, Watch};
+pub use self::watch::{CheatWatch, Watch, unrewarded};
 use crate::batches::Batches;
 use crate::config::spelling;
 use crate::kernels::Precision;

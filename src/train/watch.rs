@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Grpo;
+use crate::rollout::Episode;
 use crate::stats::mean;
 use crate::store::Metrics;
 
@@ -54,6 +55,14 @@ impl Watch {
         ];
         warnings.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning).collect()
     }
+}
+
+/// A warning for the first episode that no reward term applied to, unless `given` has one.
+pub fn unrewarded(episodes: &[Episode], given: &[String]) -> Option<String> {
+    const START: &str = "every reward term is None for some episodes, so they teach nothing";
+    let lacks_reward = |episode: &&Episode| episode.reward.is_none() && episode.verdict().error.is_none();
+    let episode = episodes.iter().find(lacks_reward).filter(|_| !given.iter().any(|other| other.starts_with(START)))?;
+    Some(format!("{START}. The first is of {}", episode.example.task.subject))
 }
 
 /// The share of episodes that cheated, in each of the first steps and then of the latest ones.

@@ -32,7 +32,7 @@ fields.fix = {}"#,
     assert_eq!(column(&rows, "/outcome/answer/code"), json!(["x = 1", "y\n  why: inside", ""]));
     assert_eq!(column(&rows, "/outcome/answer/valid_fields"), json!([3, 2, 1]));
     assert_eq!(column(&rows, "/outcome/answer/valid"), json!([true, false, false]));
-    project.runner("check b.toml --set answer.code=fixes").refuses(&["did you mean `fix`"]);
+    project.runner("check b.toml --set answer.code=fixes").refuses(&["one of `fix`"]);
 }
 
 #[test]

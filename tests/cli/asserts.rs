@@ -67,7 +67,7 @@ class Stack(list):
     assert_eq!(rows[1]["outcome"]["feedback"], "`assert numbers == [1, 2]` failed: AssertionError");
     assert_contains(
         rows[2]["outcome"]["traceback"].as_str().unwrap(),
-        &["\"./solution.py\", line 6, in order", "AttributeError"],
+        &["\"./solution.py\", line 5, in order", "AttributeError"],
     );
 }
 

@@ -38,7 +38,10 @@ fn check_prints_each_term_for_each_kind_of_answer() {
 fn a_reward_that_can_be_fooled_or_a_wrong_reference_is_refused() {
     let project = project("");
     let check = |setting: &str| project.runner("check b.toml").set(setting);
-    check("reward.solved_when='PASS' in outcome.output or outcome.pass_rate == 1")
+    // Where the code runs, printing a verdict is a cheat, which is never solved.
+    check("reward.solved_when='PASS' in outcome.output or outcome.pass_rate == 1").ok();
+    check("reward.solved_when='PASS' in answer.text or outcome.pass_rate == 1")
+        .set("env.when='PASS' not in answer.text")
         .refuses(&["the prints PASS answer counts as solved for 4 of 4"]);
     check("reward.solved_when=outcome.passed == outcome.total")
         .set("env.when=answer.valid")

@@ -89,7 +89,14 @@ fn only_a_difference_beyond_seeds_and_tasks_is_called_better() {
     );
     assert_contains(
         &project.runner("compare out").ok().stdout,
-        &["#1 (lora.r=16) is better than #2.", "77.5 [", "+52.5 [", "-47.5 ["],
+        &[
+            "#1 (lora.r=16) is better than #2 (lora.r=2).",
+            "differ in `lora.r` (16 against 2)",
+            "out/high1",
+            "77.5 [",
+            "+52.5 [",
+            "-47.5 [",
+        ],
     );
 
     write_seeds(&project, "near", [30, 29, 31], json!({"/experiment/lora/r": 8}));
@@ -196,10 +203,7 @@ fn text_stays_text_in_every_format() {
     let bars = Vec::from_iter(
         markdown.lines().filter(|line| line.starts_with('|')).map(|line| line.replace("\\|", "").matches('|').count()),
     );
-    assert!(
-        bars.len() == 6 && bars.iter().all(|count| *count == bars[0]) && markdown.contains("\\</script\\>"),
-        "{markdown}"
-    );
+    assert!(bars == [[11; 6], [6; 6]].concat() && markdown.contains("\\</script\\>"), "{markdown}");
     let html = printed("html");
     assert!(html.matches("</script>").count() == 2 && !html.contains("<img"));
     assert!([csv, markdown, printed("table")].iter().all(|text| !text.contains('\u{1b}')));

@@ -175,7 +175,7 @@ fn a_key_of_trls_gets_its_own_advice_and_no_key_an_unrelated_one() {
     ] {
         project.runner("plan a.toml").set(setting).refuses(&[advice]);
     }
-    assert!(!project.runner("plan a.toml --set grpo.zeta=1").refuses(&["unknown key"]).contains("did you mean"));
+    assert!(!project.runner("plan a.toml --set grpo.max_colour=1").refuses(&["unknown key"]).contains("did you mean"));
     project.runner("run a.toml --out named --set grpo.scale_rewards=group").ok();
     project.runner("run a.toml --out true --set grpo.scale_rewards=true").ok();
     project.assert_same_run("named", "true");

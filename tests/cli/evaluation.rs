@@ -51,7 +51,7 @@ fn patience_stops_a_run_that_does_not_improve() {
     );
     assert_contains(&project.runner("resume run").ok().stderr, &["already finished"]);
     assert_contains(&project.runner("resume run --set eval.patience=3").ok().stdout, &["stopped early after 6 steps"]);
-    project.runner("check b.toml --set eval.metric=holdout.solved").refuses(&["did you mean `holdout.solve_rate`"]);
+    project.runner("check b.toml --set eval.metric=holdout.solved").refuses(&["one of `holdout.solve_rate`"]);
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn adapters(folder: &Path, found: &mut BTreeSet<Vec<u8>>) {
     }
 }
 
-/// A command may be refused, as when the data has changed under a resume. It may not fail in any other way.
+/// A command may be refused if the data has changed, or if nothing is left to evaluate. It may not fail in any other way.
 #[test]
 fn no_history_loses_a_finished_model_or_evaluates_a_trained_prompt() {
     let mut done = BTreeMap::<usize, usize>::new();
@@ -141,6 +141,8 @@ fn no_history_loses_a_finished_model_or_evaluates_a_trained_prompt() {
         // For each run, the tasks that its parents were trained on.
         let (mut runs, mut finished, mut data) =
             (Vec::<BTreeSet<usize>>::new(), BTreeSet::new(), Vec::from_iter(0..24));
+        // For each run, the data that it began with.
+        let mut read = Vec::<Vec<usize>>::new();
         for turn in 0..20 {
             let (action, chosen, new) =
                 (if runs.is_empty() { 0 } else { draw(9) }, draw(runs.len().max(1)), runs.len());
@@ -172,13 +174,15 @@ fn no_history_loses_a_finished_model_or_evaluates_a_trained_prompt() {
             };
             let output = Runner::new(&root, &command).0.output().unwrap();
             let context = format!("seed {seed}, {command}: {}", String::from_utf8_lossy(&output.stderr));
-            assert!(matches!(output.status.code(), Some(0 | 2)), "{context}");
+            let may_refuse = action > 1 && (read[chosen] != data || action == 5 && context.contains("held out"));
+            assert!(output.status.success() || may_refuse && output.status.code() == Some(2), "{context}");
             if output.status.success() {
                 *done.entry(action).or_default() += 1;
                 assert!(
                     action != 5 || tasks(&root.join(format!("e{turn}")), "eval").is_disjoint(&seen(&root, chosen)),
                     "{context}"
                 );
+                read.extend(inherited.is_some().then(|| data.clone()));
                 runs.extend(inherited);
             }
             for (run, inherited) in runs.iter().enumerate() {

@@ -40,7 +40,7 @@ fn input_past_a_limit_is_refused_by_name() {
         (loops(100_000, ""), "limit of 10 million steps"),
         (loops(100, "{{ 'x' * 1000000 }}"), "limit of 32 MiB"),
         ("{{ [1] | tojson(indent=1000000000000) }}".into(), "limit of 100"),
-        (format!("{{{{ {} }}}}", deep("(", ")")), "recursion"),
+        (format!("{{{{ {} }}}}", deep("(", ")")), "nests too deeply"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion"),
     ] {
         project.runner("check a.toml").set(&format!("prompt.user={template}")).refuses(&["`prompt.user`", saying]);

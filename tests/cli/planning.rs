@@ -36,7 +36,7 @@ fn a_plan_needs_no_weights() {
     let text = project.runner("plan b.toml --profile box").ok().stdout;
     assert_contains(
         &text,
-        &["18,464,768", "weights", "adapter and optimizer", "KV cache", "activations", "head", "3 steps of 2 prompts"],
+        &["18,464,768", "weights", "weights and optimizer", "KV cache", "activations", "head", "3 steps of 2 prompts"],
     );
 }
 

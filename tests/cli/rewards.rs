@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::support::{Project, column, score};
+use crate::support::{Project, assert_contains, column, score};
 
 const TESTS: &str = r#"
 answer.type = "code_block"
@@ -142,4 +142,15 @@ fn python_terms_keep_one_loop_their_own_modules_and_exact_integers() {
         scorer.set(&format!("reward.terms.first.function=one/reward.py:{name}")).fails(&[saying]);
     }
     project.runner("check c.toml --set reward.solved_when=terms.frist").refuses(&["did you mean", "first"]);
+}
+
+#[test]
+fn episodes_that_no_term_applies_to_get_one_warning() {
+    let project = Project::new();
+    project.extend(
+        "reward.terms.size.value = 'none if task.n % 2 else answer.text | length'\ngrpo.shuffle_dataset = false",
+    );
+    let said = project.runner("run b.toml --out run").ok().stderr;
+    assert_eq!(said.matches("every reward term is None").count(), 1);
+    assert_contains(&said, &["`t1`"]);
 }

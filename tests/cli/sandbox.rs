@@ -209,7 +209,7 @@ fn a_dead_server_is_an_error_and_not_a_zero() {
 
     let project = Project::new();
     project.extend(&format!(
-        "sandbox.allow_partial = true\n[env]\ntype = 'python_tests'\nfunction = 'add'\ncode = {completion:?}\n\
+        "check.before_run = 'off'\nsandbox.allow_partial = true\n[env]\ntype = 'python_tests'\nfunction = 'add'\ncode = {completion:?}\n\
          cases = '[{{\"input\": [1, 2], \"expected_output\": 3}}]'"
     ));
     without(project.runner("run b.toml --out run"), &FILE_GUARDS, true)

@@ -109,7 +109,7 @@ fn agentdebuggers_reward_is_the_originals_without_its_faults() {
     assert_eq!(rows.len(), 38);
     let mut differences = Vec::new();
     for (vector, row) in vectors.iter().zip(&rows) {
-        let (corrections, mut total) = (corrections(vector["name"].as_str().unwrap()), 0.0);
+        let (corrections, mut total) = (corrections(vector["name"].as_str().unwrap()), 0.0_f64);
         assert!(vector["note"].is_string() || corrections == json!({}));
         for (term, original) in vector["reward"].as_object().unwrap().iter().filter(|(term, _)| *term != "total") {
             let expected = corrections.get(term).unwrap_or(original).as_f64().unwrap();
@@ -118,6 +118,7 @@ fn agentdebuggers_reward_is_the_originals_without_its_faults() {
                 differences.push(format!("{} {term}: {}, not {expected}", vector["name"], row["terms"][term]));
             }
         }
+        let total = if row["outcome"]["cheat"].is_string() { total.min(0.0) } else { total };
         assert!(!differences.is_empty() || (row["reward"].as_f64().unwrap() - total.max(-0.5)).abs() < 1e-9, "{row}");
     }
     assert_eq!(differences, Vec::<String>::new());

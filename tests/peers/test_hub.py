@@ -27,7 +27,7 @@ from datasets import load_dataset
 for arguments in json.loads(sys.argv[1]):
     try:
         print(json.dumps(list(load_dataset(**arguments)["id"])))
-    except ValueError:
+    except (ValueError, FileNotFoundError):
         print("null")
 """
 
@@ -241,16 +241,18 @@ LAYOUTS = {
         "small/test.parquet": parquet("m"),
         "small/train.parquet": parquet("n"),
     },
-    "us/several": {"README.md": CARD.replace(b"  default: true\n", b""), "small/train.parquet": parquet("a")},
     "us/shards": {"data/train-00000-of-00001.parquet": parquet("a"), "data/hard-00000-of-00001.parquet": parquet("b")},
     "us/names": {"my_train.jsonl.gz": gzip.compress(lines("a")), "dev.jsonl": lines("b"), "contest.jsonl": lines("c")},
     "us/folders": {"train/x.csv": b"id,text\na,b\n", "testing/y.csv": b"id,text\nc,d\n", ".old/train.csv": b"id\ne\n"},
     "us/plain": {"b.jsonl": lines("b"), "a.jsonl": lines("a"), "notes.txt": b"none"},
 }
-SPLITS = ["train", "test", "train[:25%]", "train[-3:]+test", "train[2:5]", "gone"]
+LAYOUTS["us/several"] = {**LAYOUTS["us/card"], "README.md": CARD.replace(b"  default: true\n", b"")}
+LAYOUTS["us/lacking"] = {**LAYOUTS["us/card"], "README.md": CARD.replace(b"main/a.", b"main/gone.")}
+SPLITS = ["train", "validation", "test", "train[:25%]", "train[-3:]+test", "train[2:5]"]
 LOADS = [{"path": "us/card", "name": "main", "split": split} for split in SPLITS]
 LOADS += [{"path": "us/card", "name": "gone", "split": "train"}, {"path": "us/shards", "split": "hard"}]
-LOADS += [{"path": path, "split": split} for path in LAYOUTS for split in ("train", "validation", "test")]
+LOADS += [{"path": path, "split": split} for path in LAYOUTS for split in SPLITS[:3] if path != "us/lacking"]
+LOADS += [{"path": "us/lacking", "name": "main", "split": "test"}]
 
 
 def test_data_sets_have_the_rows_that_load_dataset_gives(hub, tmp_path):

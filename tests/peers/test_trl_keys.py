@@ -15,8 +15,7 @@ from replay import TEMPERATURE, load_base, load_policy, read_rows
 
 @pytest.mark.parametrize(("table", "config"), [("grpo", trl.GRPOConfig), ("sft", trl.SFTConfig)])
 def test_every_field_is_a_key_or_has_advice(tmp_path, table, config):
-    schema = json.loads(runner("schema"))
-    keys = schema["$defs"][table.capitalize()]["properties"]
+    keys = json.loads(runner("schema"))["properties"][table]["properties"]
     names = [field.name for field in dataclasses.fields(config) if field.init and not field.name.startswith("_")]
     assert len(names) > 100
     unexplained = {}

@@ -10,6 +10,7 @@ use regex::Regex;
 use crate::data::{Data, Fields};
 use crate::message::{Message, Role};
 use crate::template::jinja;
+use crate::thinking;
 
 /// Stands for the model's reply, to find what a chat template puts after one.
 pub const REPLY: &str = "<a reply>";
@@ -88,11 +89,14 @@ impl ChatTemplate {
             if let Some((closing, last)) = closing.as_ref().zip(spans.last_mut()) {
                 // Some templates end a whole conversation with more than they end a turn with.
                 let after = after_reply(&turn)?;
-                let shared = common_prefix(closing, after);
+                let shared = shared_start(closing, after);
                 text.truncate(text.strip_suffix(&closing[shared..]).unwrap_or(&text).len());
                 (last.end, new_from) = (text.len(), turn.len() - after.len() + shared);
             }
-            let start = reply_start(&self.render(&shown[..index], kwargs, true)?, &turn).max(new_from);
+            let prompt = self.render(&shown[..index], kwargs, true)?;
+            let mut start = shared_start(&prompt, &turn).max(new_from);
+            // An empty thinking section's second line end is one token with the first, which is the prompt's.
+            start += usize::from(thinking::is_opened_by(&prompt) && turn[start..].starts_with('\n'));
             spans.push(text.len() + start - new_from..text.len() + turn.len() - new_from);
             text += &turn[new_from..];
             shown[index] = Message::new(Role::Assistant, REPLY);
@@ -107,13 +111,9 @@ pub fn after_reply(text: &str) -> Result<&str, Error> {
     Ok(text.rsplit_once(REPLY).ok_or_else(|| jinja::failure("it drops earlier replies"))?.1)
 }
 
-/// If the generation prompt opens something that the turn lacks, no part of that counts as the prompt's.
-fn reply_start(prompt: &str, turn: &str) -> usize {
-    let shared = common_prefix(prompt, turn);
-    let is_inside_a_tag = |at: &usize| shared < prompt.len() && !prompt[*at..shared].contains('>');
-    prompt[..shared].rfind('<').filter(is_inside_a_tag).unwrap_or(shared)
-}
-
-fn common_prefix(one: &str, other: &str) -> usize {
-    one.chars().zip(other.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
+/// The bytes that both texts start with. Where they part inside a tag, none of that tag counts.
+fn shared_start(one: &str, other: &str) -> usize {
+    let shared = one.chars().zip(other.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+    let is_inside_a_tag = |at: &usize| shared < one.len() && !one[*at..shared].contains('>');
+    one[..shared].rfind('<').filter(is_inside_a_tag).unwrap_or(shared)
 }
