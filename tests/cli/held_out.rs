@@ -146,6 +146,8 @@ fn no_history_loses_a_finished_model_or_evaluates_a_trained_prompt() {
         for turn in 0..20 {
             let (action, chosen, new) =
                 (if runs.is_empty() { 0 } else { draw(9) }, draw(runs.len().max(1)), runs.len());
+            // The newest run is the likeliest to have its data still.
+            let chosen = if draw(2) == 0 { new.saturating_sub(1) } else { chosen };
             let seen = |root: &PathBuf, run: usize| &runs[run] | &tasks(&root.join(format!("r{run}")), "grpo");
             let (command, inherited) = match action {
                 0 => (format!("run b.toml --out r{new} --set seed={turn}"), Some(BTreeSet::new())),

@@ -3,7 +3,7 @@ use std::process::{Child, Stdio};
 
 use serde_json::json;
 
-use crate::support::{Project, Runner, assert_contains};
+use crate::support::{Project, Runner, assert_contains, wait_until};
 
 /// Uses everything that a checkpoint has to hold.
 const EVERYTHING: &str = r#"
@@ -110,9 +110,9 @@ fn a_second_ctrl_c_does_not_wait() {
         Held::at(project.runner("run b.toml --out run").env("TMPDIR", project.path("scratch")), "writing to");
     let sandbox = format!("scratch/{}", project.list("scratch")[1]);
     let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
-    while !project.list(&sandbox).iter().any(|job| project.path(&format!("{sandbox}/{job}/started")).exists()) {
-        pause();
-    }
+    wait_until(|| {
+        project.list(&sandbox).iter().any(|job| project.path(&format!("{sandbox}/{job}/work/started")).exists())
+    });
     while held.0.try_wait().unwrap().is_none() {
         held.signal(rustix::process::Signal::INT);
         pause();

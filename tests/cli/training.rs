@@ -29,7 +29,15 @@ fn a_run_writes_the_whole_directory_and_plain_progress() {
     assert_eq!(project.list("run"), names);
     assert_eq!(
         project.list("run/final"),
-        ["adapter_config.json", "adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+        [
+            ".trained-on",
+            ".weights.b3",
+            "adapter_config.json",
+            "adapter_model.safetensors",
+            "generation_config.json",
+            "tokenizer.json",
+            "tokenizer_config.json"
+        ]
     );
     assert_contains(&printed.stderr, &["\ngrpo step 2/3: reward ", " left\n"]);
     assert!(!printed.stderr.contains(['\r', '\x1b']));
