@@ -304,6 +304,16 @@ pub fn check_row_size(bytes: usize) -> Result<(), Refusal> {
     if bytes > MAX_ROW_BYTES { Err(problem()) } else { Ok(()) }
 }
 
+/// Python's `json` writes numbers that JSON does not have, and the parser does not name them.
+pub fn explain_json(error: &serde_json::Error, text: &str) -> String {
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+    match ["NaN", "Infinity"].into_iter().find(|name| rest.starts_with(name)) {
+        Some(name) => format!("it has {name}, where JSON takes null"),
+        None => error.to_string(),
+    }
+}
+
 /// The objects of a JSON Lines file. Blank lines are passed over.
 pub fn parse_rows(text: &str, path: &Path) -> Result<Rows, Refusal> {
     let lines = Vec::from_iter(text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()));
@@ -313,7 +323,9 @@ pub fn parse_rows(text: &str, path: &Path) -> Result<Rows, Refusal> {
         let problem = match Data::parse(line) {
             Ok(Data::Map(fields)) => return Ok((place, fields)),
             Ok(_) => "this row is not a JSON object".to_owned(),
-            Err(error) => format!("this row is not valid JSON: {}", error.to_string().replace(" line 1 ", " ")),
+            Err(error) => {
+                format!("this row is not valid JSON: {}", explain_json(&error, line).replace(" line 1 ", " "))
+            }
         };
         Err(refusal(problem)
             .at(place)

@@ -47,9 +47,9 @@ fn read_file(local: &Path, path: &Path, types: &ColumnTypes, progress: &Progress
         let unpacked: Box<dyn Read> = match packing {
             "gz" => Box::new(flate2::read::MultiGzDecoder::new(file()?)),
             "zst" => Box::new(zstd::Decoder::new(file()?).map_err(|error| unreadable(&error))?),
-            _ => return data::read_text(local),
+            _ => return data::read_text(local).map(without_fences),
         };
-        data::read_from(unpacked, path, data::MAX_FILE_BYTES)
+        data::read_from(unpacked, path, data::MAX_FILE_BYTES).map(without_fences)
     };
     match inner.rsplit_once('.').map_or("", |(_, ending)| ending) {
         "parquet" => parquet::read(local, path).map_err(|error| unreadable(&error)),
@@ -59,8 +59,17 @@ fn read_file(local: &Path, path: &Path, types: &ColumnTypes, progress: &Progress
             Err(unreadable(&"this format is not read")
                 .help("save it as CSV, JSON Lines or Parquet, or pack it with gzip or zstd"))
         }
-        _ => data::parse_rows(&text()?, path),
+        _ => text().and_then(|text| {
+            if text.trim_start().starts_with('[') { json(&text, path) } else { data::parse_rows(&text, path) }
+        }),
     }
+}
+
+/// For a file that was copied from a chat or a page. Lines keep their numbers.
+fn without_fences(text: String) -> String {
+    let inner = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("\n```")?.split_once('\n'));
+    let above = text[..text.len() - text.trim_start().len()].matches('\n').count() + 1;
+    inner.map(|(_, rows)| "\n".repeat(above) + rows).unwrap_or(text)
 }
 
 fn json(text: &str, path: &Path) -> Result<Rows, Refusal> {
@@ -70,7 +79,12 @@ fn json(text: &str, path: &Path) -> Result<Rows, Refusal> {
         // `datasets` writes JSON Lines under this ending.
         Err(_) if text.trim_start().lines().next().is_some_and(is_json) => data::parse_rows(text, path),
         Err(error) => {
-            Err(refusal(format!("this is not valid JSON: {error}")).at(format!("{}:{}", path.display(), error.line())))
+            let problem = data::explain_json(&error, text);
+            Err(refusal(format!("this is not valid JSON: {problem}")).at(format!(
+                "{}:{}",
+                path.display(),
+                error.line()
+            )))
         }
     }
 }

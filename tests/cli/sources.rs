@@ -27,6 +27,8 @@ fn every_way_to_save_the_tasks_gives_the_same_ones() {
         ("t.json", format!("[{a},\n{b}]")),
         ("t.JSON", format!("\u{feff}{{\"version\": 1, \"tags\": [], \"tasks\": [{a}, {b}]}}")),
         ("t.json", format!("{a}\n{b}\n")),
+        ("t.jsonl", format!("[{a},\n{b}]")),
+        ("t.jsonl", format!("```json\n{a}\n{b}\n```\n")),
         ("t.ndjson", format!("{a}\r\n\r\n{b}")),
         ("t.csv", csv.clone()),
         ("t.CSV", format!("\u{feff}{}\r\n,,,,\r\n", csv.replace('\n', "\r\n"))),
@@ -38,6 +40,9 @@ fn every_way_to_save_the_tasks_gives_the_same_ones() {
     ];
     for (name, contents) in files {
         assert_eq!(task(name, &contents), expected, "{contents}");
+    }
+    for table in ["id,n\nb,\"1,200.75\"\n", "id;n\nb;1.200,75\n", "id;n\nb;1\u{a0}200,75\n"] {
+        assert_eq!(task("t.csv", table), json!({"id": "b", "n": 1200.75}));
     }
     assert_eq!(task("t.csv", "id\na\nb\n"), json!({"id": "b"}));
     assert_eq!(task("t.csv", "n, id, code\n1, b,   x\n"), json!({"n": 1, "id": "b", "code": "  x"}));
@@ -68,6 +73,8 @@ fn compressed_files_and_typed_columns_are_read() {
         let scored = score(&project, &format!("b.toml --set tasks.all.path={name}"), json!("b"), &[""]);
         assert_eq!(scored[0]["outcome"]["task"]["text"], "3.10");
     }
+    project.write("t.csv", "id,text\na,1\nb,2\nc,n/a\n");
+    assert!(project.runner("check a.toml --set tasks.all.path=t.csv").ok().stderr.contains("because of \"n/a\""));
     project.runner("check b.toml --set tasks.all.column_types.n=text").refuses(&["is for CSV and TSV"]);
 }
 
@@ -84,6 +91,8 @@ fn a_file_that_cannot_be_read_as_tasks_is_refused_with_the_cause() {
         ("t.csv", "id,text\na,one\ntwo\n", &["t.csv:3", "one cell"]),
         ("t.csv", "id,text;n\na,b;1\n", &["may be separated by"]),
         ("t.csv", "id,python\na,3.9\nb,3.10\n", &["t.csv:3", "3.10", "column_types"]),
+        ("t.jsonl", "{}\n{\"n\": -Infinity}", &["t.jsonl:2", "it has Infinity"]),
+        ("t.json", "[\n{\"n\": NaN}]", &["t.json:2", "it has NaN"]),
         ("t.jsonl.gz", "{}", &["cannot read", "t.jsonl.gz"]),
         ("t.json", "[\n{\"id\": 1},\n]", &["t.json:3", "not valid JSON"]),
         ("t.json", "{\"train\": [{}], \"test\": [{}]}", &["several lists", "`train`, `test`"]),

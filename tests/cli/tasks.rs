@@ -150,8 +150,8 @@ fn an_overlong_prompt_refuses_or_skipped_and_never_cut() {
         "takes 512",
     ]);
     project.runner("run a.toml --set sft.completion=abc --set sft.max_length=30").refuses(&[
-        "task `t1`",
-        "33 tokens",
+        "task `t0`",
+        "31 tokens",
         "is 30",
     ]);
 }

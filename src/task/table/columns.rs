@@ -1,7 +1,11 @@
 //! Gives a table's column its type: numbers, booleans or JSON if every cell that is not blank is, and otherwise text.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
+
 use crate::config::ColumnType;
-use crate::data::Data;
+use crate::data::{Data, excerpt};
 use crate::error::{Refusal, refusal};
 use crate::progress::Progress;
 
@@ -21,7 +25,18 @@ pub fn read(
     if let Some(row) = values.iter().position(|value| given.is_some() && !is_number(value)) {
         return Err((row, refusal(format!("`{name}` is a column of numbers, and this cell is none"))));
     }
-    let Some(values) = values.into_iter().collect::<Option<Vec<_>>>() else { return Ok(texts()) };
+    if let Some(odd) = values.iter().position(Option::is_none) {
+        let numbers = values.iter().filter(|value| matches!(value, Some(Data::Int(_) | Data::Float(_)))).count();
+        if numbers > values.iter().filter(|value| value.is_none()).count() {
+            progress.warn(&format!(
+                "most of the column `{name}` is numbers, but it is read as text because of {:?}; \
+                 `column_types = {{ {name:?} = \"text\" }}` says that this is meant",
+                excerpt(cells[odd], 40)
+            ));
+        }
+        return Ok(texts());
+    }
+    let values = Vec::from_iter(values.into_iter().flatten());
     if given.is_none() && values.iter().all(|value| *value == Data::Null) {
         return Ok(texts());
     }
@@ -44,8 +59,17 @@ pub fn read(
 }
 
 fn typed(cell: &str, has_decimal_comma: bool) -> Option<Data> {
+    // With decimals after them, groups of three digits can only be thousands.
+    static GROUPED: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"^-?[1-9]\d{0,2}(,\d{3})+\.\d+$", r"^-?[1-9]\d{0,2}([.\s]\d{3})+,\d+$"]
+            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+    });
+    let mark = if has_decimal_comma { ',' } else { '.' };
     match cell {
         "" => Some(Data::Null),
+        cell if GROUPED[usize::from(has_decimal_comma)].is_match(cell) => {
+            typed(&cell.replace(|c: char| !c.is_ascii_digit() && c != '-' && c != mark, ""), has_decimal_comma)
+        }
         cell if cell.starts_with(['[', '{']) => Data::parse(cell).ok(),
         cell => Data::parse(&cell.to_lowercase().replace(',', if has_decimal_comma { "." } else { "," }))
             .ok()
@@ -54,7 +78,7 @@ fn typed(cell: &str, has_decimal_comma: bool) -> Option<Data> {
 }
 
 fn decimals(number: &str) -> usize {
-    number.split_once(['.', ',']).map_or(0, |(_, digits)| digits.len())
+    number.rsplit_once(['.', ',']).map_or(0, |(_, digits)| digits.len())
 }
 
 /// Whether no program would have printed the number so, as with `3.10` and `12e3`.

@@ -1,6 +1,5 @@
 //! Finds a table's separator and its header, and checks its quotes.
 
-use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use csv::{ReaderBuilder, StringRecord};
@@ -22,13 +21,6 @@ pub struct Layout {
 
 pub fn filled(record: &StringRecord) -> usize {
     record.iter().filter(|cell| !cell.trim().is_empty()).count()
-}
-
-/// A table that was copied from a chat or a page. Lines keep their numbers.
-pub fn without_fences(text: &str) -> Cow<'_, str> {
-    let inner = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("\n```")?.split_once('\n'));
-    let above = text[..text.len() - text.trim_start().len()].matches('\n').count() + 1;
-    inner.map_or(text.into(), |(_, table)| ("\n".repeat(above) + table).into())
 }
 
 /// The reader counts the blank lines above a record as part of it.

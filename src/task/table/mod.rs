@@ -22,10 +22,9 @@ pub fn parse(
     types: &BTreeMap<String, ColumnType>,
     progress: &Progress,
 ) -> Result<Rows, Refusal> {
-    let text = layout::without_fences(text);
-    let place = |record: &StringRecord| format!("{}:{}", path.display(), layout::line_of(record, &text));
-    let mut layout = Layout::find(&text, is_tsv).map_err(|problem| problem.at(path.display()))?;
-    if let Some(record) = layout.badly_quoted(&text) {
+    let place = |record: &StringRecord| format!("{}:{}", path.display(), layout::line_of(record, text));
+    let mut layout = Layout::find(text, is_tsv).map_err(|problem| problem.at(path.display()))?;
+    if let Some(record) = layout.badly_quoted(text) {
         // Plain TSV has no quoting, so there a quote is a character like any other.
         layout.has_quoting = false;
         if layout.separator != b'\t' {
@@ -34,7 +33,7 @@ pub fn parse(
                 .help("put quotes around the whole cell, and double each quote inside it"));
         }
     }
-    let mut records = layout.records(&text);
+    let mut records = layout.records(text);
     for title in records.by_ref().take(layout.titles).filter(|title| filled(title) > 1) {
         progress.warn(&format!("{} is taken for a title above the header", place(&title)));
     }
