@@ -162,6 +162,12 @@ function = "seen.py:seen""#;
     runner(&project, "export run").ok();
     assert!(!project.text("run/export/README.md").contains(&server.url));
 
+    let listed = |more: &str| {
+        runner(&project, &format!("check c.toml --set tasks.all.route=/bugs/tasks --set tasks.all.variants=1 {more}"))
+    };
+    assert_contains(&listed("").ok().stdout, &["5 to train on"]);
+    assert_contains(&listed("--set tasks.all.split=test").ok().stdout, &["2 to train on"]);
+
     let whoami = "check c.toml --set tasks.all.route=whoami --unset tasks.all.id_field --set env.token_variable=SPACE";
     assert_contains(&runner(&project, whoami).env("SPACE", "sesame").ok().stderr, &["sesame/all-1"]);
     runner(&project, whoami).refuses(&["SPACE, which is not set"]);

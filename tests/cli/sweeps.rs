@@ -251,3 +251,11 @@ fn the_shipped_sweeps_plan_and_the_ablation_has_the_variants_rewards() {
         assert_eq!(rewards(&project.json(&format!("{cell}/plan.json"))), rewards(&runner("plan --json", file).json()));
     }
 }
+
+#[test]
+fn requirements_are_installed_before_any_cell_starts() {
+    let project = Project::new();
+    project.extend("sandbox.requirements = ['--no-index', 'no-such-package']\nsweep.grid.seed = [1, 2]");
+    let sweep = project.runner("sweep b.toml --out out").env("XDG_CACHE_HOME", project.path("cache"));
+    sweep.refuses(&["cannot install `sandbox.requirements`"]);
+}

@@ -121,6 +121,10 @@ impl State {
             "/health" => Ok(json!({"status": "healthy"})),
             "/schema" if !self.shares_one => Ok(json!({})),
             "/tasks" => Ok(json!({"tasks": [{"n": 1}, {"n": 2}, {"n": 3}], "action_schema": {}})),
+            "/bugs/tasks" if head[0].starts_with("GET") => Err(("method not allowed", 405)),
+            "/bugs/tasks" => Ok(
+                json!({"tasks": Vec::from_iter((0..if body["split"] == "train" { 5 } else { 2 }).map(|n| json!({"n": n})))}),
+            ),
             "/whoami" => {
                 Ok(json!([{"n": 1, "id": head.iter().find_map(|line| line.strip_prefix("authorization: Bearer "))}]))
             }

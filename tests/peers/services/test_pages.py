@@ -49,7 +49,7 @@ def browser():
 
 
 @pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(255, 255, 255)"), ("dark", "rgb(20, 23, 27)")])
-@pytest.mark.parametrize(("name", "charts"), [("written", 7), ("attacked", 7), ("compared", 6)])
+@pytest.mark.parametrize(("name", "charts"), [("written", 8), ("attacked", 8), ("compared", 6)])
 def test_a_page_draws_with_no_error_and_no_request(pages, browser, name, charts, scheme, background):
     page, messages, requests = browser.new_page(color_scheme=scheme), [], []
     page.on("console", lambda message: messages.append(message.text))
@@ -72,5 +72,5 @@ def test_a_page_draws_with_no_error_and_no_request(pages, browser, name, charts,
     assert page.title() != "taken" and page.locator("img").count() == 0 and page.locator("script").count() == 2
     assert ATTACK[:40] in page.locator("main").inner_text()
     if name == "attacked":
-        assert page.locator("details[open] pre").all_inner_texts() == [ATTACK, ATTACK]
+        assert page.locator("details.task[open] pre.answer").all_inner_texts() == [ATTACK, ATTACK]
     page.close()
