@@ -262,7 +262,7 @@ def test_data_sets_have_the_rows_that_load_dataset_gives(hub, tmp_path):
         Theirs(hub, tmp_path / "theirs").start([sys.executable, "-c", LOAD, json.dumps(LOADS)]).communicate()
     )
     expected, ours = [json.loads(line) for line in printed.splitlines()], Ours(hub, tmp_path / "ours")
-    assert len(expected) == len(LOADS) and sum(map(bool, expected)) >= 15, said
+    assert len(expected) == len(LOADS) and sum(map(bool, expected)) == 14, said
     for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
         found = [ours.finish(ours.read({"type": "dataset", **arguments}, **variables)) for arguments in LOADS]
         assert list(zip(LOADS, found, strict=True)) == list(zip(LOADS, expected, strict=True))

@@ -74,8 +74,7 @@ def repeat_sft(model: torch.nn.Module, lab: Lab, run: Path, options: Row) -> Non
     tokenizer = replay.build_tokenizer()
 
     def example(text: str) -> Row:
-        prompt = tokenizer.apply_chat_template(replay.conversation(text), add_generation_prompt=True, tokenize=False)
-        return {"prompt": prompt, "completion": f"é {text}"}
+        return {"prompt": replay.conversation(text), "completion": [{"role": "assistant", "content": f"é {text}"}]}
 
     config = trl.SFTConfig(**arguments(run, SFT_BATCH), **{**SFT, **options}, train_sampling_strategy="sequential")
     dataset = Dataset.from_list([example(text) for text in lab.tasks.values()])
