@@ -56,7 +56,7 @@ pub fn file_schema() -> Value {
     profile.insert("min_vram_gb".into(), json!({"description": memory, "type": "number", "minimum": 0}));
     schema["properties"]["extends"] = texts("Files whose settings come before this file's.");
     schema["properties"]["profiles"] = json!({
-        "description": "Settings for particular hardware, by name. `--profile` picks one, and the default is `cpu`.",
+        "description": "Settings for particular hardware, by name. `--profile` picks one. Otherwise the GPU's memory does, and with no GPU it is `cpu`.",
         "type": "object",
         "additionalProperties": {"type": "object", "properties": profile, "additionalProperties": false},
     });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::evaluations::{Evaluations, cause};
+use super::evaluations::{CUT_OFF, Evaluations, cause};
 use super::number;
 use crate::data::{excerpt, unquoted};
 use crate::store::LoggedEpisode;
@@ -69,10 +69,12 @@ fn answer(episode: &LoggedEpisode, by_solving: bool) -> Answer {
     let last = episode.turns.last();
     let outcome = |name: &str| last.and_then(|turn| turn.outcome[name].as_str()).filter(|text| !text.is_empty());
     let reasons = [episode.error.as_deref(), outcome("feedback"), outcome("traceback")];
+    let cause = by_solving.then(|| cause(episode).unwrap_or("solved".into()));
+    let is_cut_off = last.is_some_and(|turn| turn.truncated) && cause.as_deref() != Some(CUT_OFF);
     let state = [
-        by_solving.then(|| cause(episode).unwrap_or("solved".into())),
+        cause,
         Some(format!("reward {}", number(episode.reward))),
-        last.filter(|turn| turn.truncated).map(|_| "reached the length limit".into()),
+        is_cut_off.then(|| "reached the length limit".into()),
     ];
     let when = if episode.step == 0 { "Before".into() } else { format!("After {} steps", episode.step) };
     Answer {

@@ -49,7 +49,7 @@ def browser():
 
 
 @pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(255, 255, 255)"), ("dark", "rgb(20, 23, 27)")])
-@pytest.mark.parametrize(("name", "charts"), [("written", 8), ("attacked", 8), ("compared", 6)])
+@pytest.mark.parametrize(("name", "charts"), [("written", 8), ("attacked", 8), ("compared", 7)])
 def test_a_page_draws_with_no_error_and_no_request(pages, browser, name, charts, scheme, background):
     page, messages, requests = browser.new_page(color_scheme=scheme), [], []
     page.on("console", lambda message: messages.append(message.text))
