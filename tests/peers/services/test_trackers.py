@@ -125,7 +125,7 @@ def test_tensorboard_has_one_run_with_every_value(run, load_fast):
         query = {"experimentName": "", "allowedStatuses": ["STATUS_UNKNOWN"], "startIndex": 0, "sliceSize": 9}
         [session] = json.loads(fetch(address, "data/plugin/hparams/session_groups", query))["sessionGroups"]
     assert_has_the_log(run, found, round_off=lambda value: struct.unpack("f", struct.pack("f", value))[0])
-    assert [session["hparams"][key] for key in ("lora.r", "log.project", "log.run_name")] == [4, "repairs", NAME]
+    assert [session["hparams"][key] for key in ("lora.r", "name", "model.dtype")] == [4, "tiny", "f32"]
 
 
 def test_wandb_has_one_run_with_every_value(run):
