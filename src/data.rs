@@ -335,9 +335,9 @@ pub fn parse_rows(text: &str, path: &Path) -> Result<Rows, Refusal> {
 }
 
 /// Maps on all cores. Of several errors it gives the first, whichever thread comes upon one.
-pub fn map_in_order<T: Sync, R: Send, E: Send>(
-    items: &[T],
-    map: impl Fn(&T) -> Result<R, E> + Sync,
+pub fn map_in_order<T, R: Send, E: Send>(
+    items: impl IntoParallelIterator<Item = T, Iter: IndexedParallelIterator>,
+    map: impl Fn(T) -> Result<R, E> + Sync,
 ) -> Result<Vec<R>, E> {
     // An error may be slow to come by, so no item after a known one is tried.
     let first_error = AtomicUsize::new(usize::MAX);
@@ -345,7 +345,7 @@ pub fn map_in_order<T: Sync, R: Send, E: Send>(
         (index < first_error.load(Relaxed))
             .then(|| map(item).inspect_err(|_| _ = first_error.fetch_min(index, Relaxed)))
     };
-    let results: Vec<_> = items.par_iter().enumerate().map(attempt).collect();
+    let results: Vec<_> = items.into_par_iter().enumerate().map(attempt).collect();
     results.into_iter().flatten().collect()
 }
 

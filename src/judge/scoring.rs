@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::compiler::{values, with_terms};
 use super::env::Turn;
 use super::{Attempt, Clock, Evidence, Judge, Terms, Verdict};
+use crate::data::map_in_order;
 use crate::error::{BrokenTask, Interrupted, Outage};
 use crate::secrets::hide;
 use crate::task::{Breakage, Task, Trial};
@@ -75,7 +76,7 @@ impl Judge {
             let solved = evidence.outcome.cheat.is_none() && verdict == Some(true);
             Ok(Verdict { solved, knows_solved: verdict.is_some(), outcome: evidence.outcome, ..Verdict::default() })
         };
-        attempts.par_iter().with_max_len(1).map(solve).collect()
+        map_in_order(attempts.par_iter().with_max_len(1), solve)
     }
 
     fn score<'a>(&self, attempts: &'a [Attempt], clock: Clock, losses: &Losses) -> Result<Vec<Verdict>> {
@@ -84,7 +85,7 @@ impl Judge {
                 crate::interrupt::check()?;
                 losses.bear(attempt.task, self.execute(attempt))
             };
-            attempts.par_iter().with_max_len(1).map(execute).collect::<Result<Vec<_>>>()
+            map_in_order(attempts.par_iter().with_max_len(1), execute)
         };
         let mut executed = match &self.threads {
             Some(threads) => threads.install(execute_all),
@@ -98,7 +99,7 @@ impl Judge {
             };
             Ok(verdict.unwrap_or_else(|lost| *lost))
         };
-        executed.into_par_iter().with_max_len(1).map(conclude).collect()
+        map_in_order(executed.into_par_iter().with_max_len(1), conclude)
     }
 
     fn execute<'a>(&self, attempt: &'a Attempt) -> Result<Evidence<'a>> {

@@ -196,7 +196,7 @@ impl Reader<'_> {
                 let remote = Remote::new(self, setup)?;
                 let visit = |task: &Task| remote.visit(task, self.seed(task));
                 match variants {
-                    None => rows.par_iter().map(visit).collect(),
+                    None => data::map_in_order(&rows, visit),
                     Some(variants) => self.expand(&rows, variants, |slots| {
                         slots.iter().map(|(task, seed)| visit(&task.with([("seed", seed.number().into())]))).collect()
                     }),
@@ -244,7 +244,7 @@ impl Reader<'_> {
                 slots => fill(&slots),
             }
         };
-        let tasks = rows.par_iter().with_max_len(1).map(of_row).collect::<Result<Vec<_>>>()?.concat();
+        let tasks = data::map_in_order(rows.par_iter().with_max_len(1), of_row)?.concat();
         let problem = format!("`tasks.{}` makes no task: `variants` is 0, or no change makes the code fail", self.name);
         if tasks.is_empty() { Err(self.refuse("variants", problem).into()) } else { Ok(tasks) }
     }

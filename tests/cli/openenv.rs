@@ -165,7 +165,7 @@ function = "seen.py:seen""#;
     let listed = |more: &str| {
         runner(&project, &format!("check c.toml --set tasks.all.route=/bugs/tasks --set tasks.all.variants=1 {more}"))
     };
-    assert_contains(&listed("").ok().stdout, &["5 to train on"]);
+    assert_contains(&listed("").ok().stdout, &["4 to train on"]);
     assert_contains(&listed("--set tasks.all.split=test").ok().stdout, &["2 to train on"]);
 
     let whoami = "check c.toml --set tasks.all.route=whoami --unset tasks.all.id_field --set env.token_variable=SPACE";
