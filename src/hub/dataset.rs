@@ -63,6 +63,10 @@ fn matching(pattern: &str, files: &[String]) -> Result<Vec<String>, Refusal> {
     Ok(files.iter().filter(|file| glob.is_match(file) && (is_hidden(&pattern) || !is_hidden(file))).cloned().collect())
 }
 
+fn is_data(path: &str) -> bool {
+    !NOT_DATA.iter().any(|name| path.rsplit('/').next() == Some(name))
+}
+
 fn is_hidden(path: &str) -> bool {
     let (folders, name) = path.rsplit_once('/').unwrap_or(("", path));
     name.starts_with('.') || folders.split('/').any(|folder| folder.starts_with('.') || folder.starts_with("__"))
@@ -173,8 +177,7 @@ impl<'a> Dataset<'a> {
 
 /// The first rule that finds any split decides: shards under `data/`, a keyword in a folder, one in a file's name.
 fn by_file_names(folder: &str, files: &[String]) -> BTreeMap<String, Vec<String>> {
-    let files =
-        Vec::from_iter(files.iter().filter(|file| !NOT_DATA.iter().any(|name| file.rsplit('/').next() == Some(name))));
+    let files = Vec::from_iter(files.iter().filter(|file| is_data(file)));
     let collect = |split_of: &dyn Fn(&str) -> Vec<String>| {
         let mut splits = BTreeMap::<String, Vec<String>>::new();
         for file in &files {
@@ -206,11 +209,11 @@ fn in_commonest_format(files: &[String]) -> Vec<String> {
         let name = file.to_lowercase();
         name.trim_end_matches(".gz").trim_end_matches(".zst").ends_with(&format!(".{format}"))
     };
-    let is_data = |file: &&String| !NOT_DATA.iter().any(|name| file.rsplit('/').next() == Some(name));
-    let of = |format: &str| Vec::from_iter(files.iter().filter(is_data).filter(|file| has(file, format)));
-    let commonest = FORMATS.into_iter().rev().max_by_key(|format| of(format).len()).expect("there are formats");
+    let files = || files.iter().filter(|file| is_data(file));
+    let count = |format: &&str| files().filter(|file| has(file, format)).count();
+    let commonest = FORMATS.into_iter().rev().max_by_key(count).expect("there are formats");
     // `datasets` has one reader for these three.
     let json = ["jsonl", "json", "ndjson"];
     let kin = if json.contains(&commonest) { &json[..] } else { &[commonest] };
-    files.iter().filter(is_data).filter(|file| kin.iter().any(|format| has(file, format))).cloned().collect()
+    files().filter(|file| kin.iter().any(|format| has(file, format))).cloned().collect()
 }

@@ -30,6 +30,13 @@ pub enum Kind {
     Dataset,
 }
 
+impl Kind {
+    /// As the hub's API and the cache's folders spell it.
+    fn plural(self) -> &'static str {
+        if self == Self::Model { "models" } else { "datasets" }
+    }
+}
+
 pub struct Remote {
     kind: Kind,
     id: String,
@@ -88,7 +95,7 @@ fn is_plain(name: &str) -> bool {
 
 impl Remote {
     pub fn new(kind: Kind, id: &str, progress: &Progress) -> Self {
-        let cache = Cache::new(if kind == Kind::Model { "models" } else { "datasets" }, id);
+        let cache = Cache::new(kind.plural(), id);
         let cut_off = if is_offline() { Fault::Offline.into() } else { OnceLock::new() };
         Self { kind, id: id.to_owned(), cache, progress: progress.clone(), cut_off }
     }
@@ -176,8 +183,7 @@ impl Remote {
     }
 
     fn ask_for_listing(&self, revision: &str) -> Result<(String, Vec<String>), Fault> {
-        let url =
-            self.url(&["api", if self.kind == Kind::Model { "models" } else { "datasets" }], ["revision", revision])?;
+        let url = self.url(&["api", self.kind.plural()], ["revision", revision])?;
         let info: Value = checked(self.request(Method::GET, &url)?.send()?)?.json()?;
         let commit = info["sha"].as_str().filter(|commit| is_commit(commit) && is_plain(revision));
         let commit = commit.ok_or_else(|| Fault::Lasting("the server's answer names no commit".into()))?;

@@ -54,19 +54,17 @@ impl Http {
         Ok((status, String::from_utf8_lossy(&body).into_owned()))
     }
 
-    fn exchange(&self, route: &str, request: RequestBuilder) -> Result<Data, Fault> {
+    /// As [`Self::send`], and tells a slow server from one that cannot be reached.
+    fn send_timed(&self, request: RequestBuilder) -> Result<(StatusCode, String), Fault> {
         let started = Instant::now();
         let fault =
             |problem| if started.elapsed() < self.timeout { Fault::Unreachable(problem) } else { Fault::Slow(problem) };
-        let (status, body) = self.send(request).map_err(fault)?;
-        let answer = format!("{route} answers {status}");
-        match status.as_u16() {
-            200..300 => parse(&body),
-            422 => Err(invalid(&body)),
-            408 | 429 | 502..=504 => Err(Fault::Unreachable(answer)),
-            500.. => Err(Fault::Raised(format!("{answer}: {}", quoted(&body)))),
-            _ => Err(Fault::Rejected(refusal(format!("the server's {answer}: {}", quoted(&body))))),
-        }
+        self.send(request).map_err(fault)
+    }
+
+    fn exchange(&self, route: &str, request: RequestBuilder) -> Result<Data, Fault> {
+        let (status, body) = self.send_timed(request)?;
+        read_reply(route, status, &body)
     }
 
     pub fn health(&self) -> Result<(), String> {
@@ -78,7 +76,7 @@ impl Http {
 
     /// The route came with the release that stopped sharing one environment.
     pub fn has_schema(&self) -> Result<bool, Fault> {
-        match self.get("/schema") {
+        match self.exchange("/schema", self.client.get(self.url("/schema"))) {
             Err(Fault::Rejected(_)) => Ok(false),
             answer => answer.map(|_| true),
         }
@@ -86,22 +84,30 @@ impl Http {
 
     /// OpenEnv's own task API takes a POST with the split, and answers a GET with 405. Servers' own routes take a GET.
     pub fn tasks(&self, route: &str, split: Option<&str>) -> Result<Data, Fault> {
-        let refuses_get = || self.send(self.client.get(self.url(route))).is_ok_and(|(status, _)| status == 405);
-        match split.or_else(|| refuses_get().then_some("train")) {
-            Some(split) => {
-                self.exchange(route, self.client.post(self.url(route)).json(&serde_json::json!({"split": split})))
+        if split.is_none() {
+            let (status, body) = self.send_timed(self.client.get(self.url(route)))?;
+            if status != StatusCode::METHOD_NOT_ALLOWED {
+                return read_reply(route, status, &body);
             }
-            None => self.get(route),
         }
-    }
-
-    fn get(&self, route: &str) -> Result<Data, Fault> {
-        self.exchange(route, self.client.get(self.url(route)))
+        let asked = serde_json::json!({"split": split.unwrap_or("train")});
+        self.exchange(route, self.client.post(self.url(route)).json(&asked))
     }
 
     pub fn with_session<T>(&self, play: impl FnOnce(&mut dyn Session) -> T) -> T {
         let _turn = self.turn.as_ref().map(|turn| turn.lock().expect("no holder panics"));
         play(&mut &*self)
+    }
+}
+
+fn read_reply(route: &str, status: StatusCode, body: &str) -> Result<Data, Fault> {
+    let answer = format!("{route} answers {status}");
+    match status.as_u16() {
+        200..300 => parse(body),
+        422 => Err(invalid(body)),
+        408 | 429 | 502..=504 => Err(Fault::Unreachable(answer)),
+        500.. => Err(Fault::Raised(format!("{answer}: {}", quoted(body)))),
+        _ => Err(Fault::Rejected(refusal(format!("the server's {answer}: {}", quoted(body))))),
     }
 }
 

@@ -82,7 +82,7 @@ pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progres
     let record: Record = RunFiles::read(&files.plan())?;
     let summary = RunFiles::read::<Summary>(&files.summary()).ok();
     let finished = summary.filter(|summary| from.is_none() && is_finished(summary, plan, &record));
-    let changed = check_settings(plan, (&files, &record), *accept_changes)?;
+    let changed = check_settings(plan, &files, &record, *accept_changes)?;
     if let Some((summary, directory)) = finished.zip(locked.as_ref()) {
         progress.note(&format!("{} has already finished", files.root.display()));
         if Trackers::are_behind(plan.experiment(), &files) {
@@ -149,7 +149,7 @@ fn is_finished(summary: &Summary, plan: &Plan, record: &Record) -> bool {
 }
 
 /// Returns the changes to scoring, in words, if those are accepted.
-fn check_settings(plan: &Plan, (files, record): (&RunFiles, &Record), accept_changes: bool) -> Result<Vec<String>> {
+fn check_settings(plan: &Plan, files: &RunFiles, record: &Record, accept_changes: bool) -> Result<Vec<String>> {
     let is_scoring = |key: &str| SCORING.iter().any(|table| key.starts_with(table));
     let refuse = |key: &str, problem: String| {
         let or_accept = if is_scoring(key) { ", or pass --accept-changes to go on with the new scoring" } else { "" };
@@ -195,15 +195,15 @@ fn check_settings(plan: &Plan, (files, record): (&RunFiles, &Record), accept_cha
     }
     let model = |record: &Record, part: &str| record.details.get("model").map(|model| model[part].clone());
     let current = plan.record()?;
-    // The first release read some tokenizers otherwise. While their files are those that it saved, such a run goes on.
-    let is_ours = record.is_first_release && has_same_tokenizer(plan, files);
-    if is_ours && model(record, "prompts_hash") != model(&current, "prompts_hash") {
+    // The first release gave other ids for SentencePiece tokenizers. Its run may resume if the tokenizer files are unchanged.
+    let may_retokenize = record.is_first_release && has_same_tokenizer(plan, files);
+    if may_retokenize && model(record, "prompts_hash") != model(&current, "prompts_hash") {
         accepted.push("prompts are now tokenized as transformers does it".into());
     }
     for (part, name) in
         [("shape", "config"), ("stop_tokens", "stop tokens"), ("prompts_hash", "tokenizer or chat template")]
     {
-        if model(record, part) != model(&current, part) && !(part == "prompts_hash" && is_ours) {
+        if model(record, part) != model(&current, part) && !(part == "prompts_hash" && may_retokenize) {
             return refuse("model.name", format!("there is a change in the model's {name}"));
         }
     }

@@ -106,6 +106,11 @@ impl RunView {
         if marks.len() > 1 { marks } else { Vec::new() }
     }
 
+    /// Each reward term's name and settings.
+    pub(super) fn terms(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.record.experiment["reward"]["terms"].as_object().into_iter().flatten()
+    }
+
     /// The sentences that the page opens with.
     pub fn verdict(&self) -> Result<Vec<String>, Refusal> {
         let Verdict { results, reasons } = Verdict::of(self, &evaluations::read(&self.files)?);
@@ -114,9 +119,7 @@ impl RunView {
 
     /// Each evaluation's reward terms and its share of cut-off answers. Of many, evenly spaced ones and the last.
     fn term_rows(&self) -> Vec<Vec<String>> {
-        let terms = Vec::from_iter(
-            self.record.experiment["reward"]["terms"].as_object().into_iter().flat_map(|terms| terms.keys()),
-        );
+        let terms = Vec::from_iter(self.terms().map(|(name, _)| name));
         let header =
             ["suite", "step", "cut off", "mean reward"].into_iter().chain(terms.iter().map(|term| term.as_str()));
         let mut rows = vec![Vec::from_iter(header.map(String::from))];
@@ -189,8 +192,7 @@ impl RunView {
         let solved =
             suites(&|name| if can_solve { self.points(Phase::Eval, Some(name), "solve_rate") } else { Vec::new() });
         let rewards = suites(&|name| evaluations.get(name).map(|suite| suite.mean_rewards()).unwrap_or_default());
-        let terms = self.record.experiment["reward"]["terms"].as_object().into_iter().flat_map(|terms| terms.keys());
-        let terms = terms.map(|term| (term.as_str(), format!("rewards/{term}/mean")));
+        let terms = self.terms().map(|(term, _)| (term.as_str(), format!("rewards/{term}/mean")));
         let terms = [("total", "reward".to_owned())].into_iter().chain(terms).enumerate();
         let terms = terms.map(|(colour, (label, name))| line(colour, label, self.points(Phase::Grpo, None, &name)));
         let shares = [

@@ -100,12 +100,12 @@ fn reward_movement(view: &RunView) -> Option<String> {
             mean(points[points.len() - fifth..].iter().map(|point| point.1))?,
         ])
     };
-    let ([first, last], terms) = (ends("reward")?, view.record.experiment["reward"]["terms"].as_object()?);
+    let ([first, last], has_several) = (ends("reward")?, view.terms().count() > 1);
     let movement = |(name, term): (&String, &serde_json::Value)| {
         let [first, last] = ends(&format!("rewards/{name}/mean"))?;
         Some((name.clone(), (last - first) * term["weight"].as_f64().unwrap_or(1.0)))
     };
-    let mut moved = Vec::from_iter(terms.iter().filter(|_| terms.len() > 1).filter_map(movement));
+    let mut moved = Vec::from_iter(view.terms().filter(|_| has_several).filter_map(movement));
     moved.sort_by(|a, b| b.1.abs().total_cmp(&a.1.abs()));
     let moved = Vec::from_iter(moved.iter().take(3).map(|(name, change)| format!("`{name}` {change:+.3}")));
     let by_term = if moved.is_empty() { String::new() } else { format!(" By weighted term: {}.", moved.join(", ")) };

@@ -7,18 +7,11 @@ use crate::support::{Project, assert_contains};
 fn with_rows(rows: impl IntoIterator<Item = Value>) -> Project {
     let project = Project::new();
     project.write_rows("tasks.jsonl", rows);
-    project.extend("log.token_ids = true\ngrpo.max_steps = 1");
     project
 }
 
-fn shown(project: &Project, arguments: &str) -> (Vec<u32>, String) {
-    project.runner(&format!("run b.toml --out run {arguments}")).ok();
-    let ids = project.rows("run/episodes.jsonl", "grpo")[0]["turns"][0]["prompt_ids"].clone();
-    std::fs::remove_dir_all(project.path("run")).unwrap();
-    let ids: Vec<u32> = serde_json::from_value(ids).unwrap();
-    let tokenizer = tokenizers::Tokenizer::from_file(project.path("model/tokenizer.json")).unwrap();
-    let text = tokenizer.decode(&ids, false).unwrap();
-    (ids, text)
+fn shown(project: &Project, arguments: &str) -> (Vec<u64>, String) {
+    project.first_prompt(&format!("a.toml {arguments}"))
 }
 
 #[test]
@@ -37,14 +30,14 @@ fn a_column_of_messages_is_a_conversation_and_its_reply_is_not_shown() {
     }
     assert_eq!(shown(&with_rows([json!({"prompt": "raw"})]), "--unset prompt").1, "raw");
     with_rows([json!({"text": question})])
-        .runner("plan b.toml --set prompt.user=Fix:{{task.text}}")
+        .runner("plan a.toml --set prompt.user=Fix:{{task.text}}")
         .refuses(&["list of messages as text", "prompt.messages"]);
 }
 
 #[test]
 fn a_null_is_never_printed_into_a_prompt() {
     let project = with_rows([json!({"id": "a", "text": null})]);
-    project.runner("plan b.toml").refuses(&["`task.text` is null"]);
+    project.runner("plan a.toml").refuses(&["`task.text` is null"]);
     assert_contains(&shown(&project, "--set prompt.user={{task.text|default('nothing')}}").1, &["user\nnothing<"]);
 }
 

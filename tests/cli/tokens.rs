@@ -6,14 +6,7 @@ use crate::support::model::{END_OF_TEXT, END_OF_TURN, START_OF_TURN};
 /// The prompt for one task, as ids and as text.
 fn prompt(project: &Project, text: &str) -> (Vec<u64>, String) {
     project.write_rows("tasks.jsonl", [json!({"text": text})]);
-    project.runner("run a.toml --out run --set log.token_ids=true --set grpo.max_steps=1").ok();
-    let ids: Vec<u32> =
-        serde_json::from_value(project.rows("run/episodes.jsonl", "grpo")[0]["turns"][0]["prompt_ids"].clone())
-            .unwrap();
-    let text =
-        tokenizers::Tokenizer::from_file(project.path("model/tokenizer.json")).unwrap().decode(&ids, false).unwrap();
-    std::fs::remove_dir_all(project.path("run")).unwrap();
-    (ids.into_iter().map(u64::from).collect(), text)
+    project.first_prompt("a.toml")
 }
 
 #[test]

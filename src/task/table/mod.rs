@@ -3,13 +3,12 @@
 mod columns;
 mod layout;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use csv::StringRecord;
 
 use self::layout::{Layout, filled};
-use crate::config::ColumnType;
+use super::files::ColumnTypes;
 use crate::data::{Fields, Rows, check_row_size};
 use crate::error::{Refusal, refusal};
 use crate::progress::Progress;
@@ -19,7 +18,7 @@ const TOTALS: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", 
 pub fn parse(
     text: &str,
     (path, is_tsv): (&Path, bool),
-    types: &BTreeMap<String, ColumnType>,
+    types: &ColumnTypes,
     progress: &Progress,
 ) -> Result<Rows, Refusal> {
     let place = |record: &StringRecord| format!("{}:{}", path.display(), layout::line_of(record, text));

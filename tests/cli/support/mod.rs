@@ -122,6 +122,17 @@ impl Project {
         wait_until(|| self.processes().is_empty());
     }
 
+    /// The first prompt of a one-step run, as ids and as text. `arguments` start with the experiment file.
+    pub fn first_prompt(&self, arguments: &str) -> (Vec<u64>, String) {
+        self.runner(&format!("run {arguments} --out run --set log.token_ids=true --set grpo.max_steps=1")).ok();
+        let ids = self.rows("run/episodes.jsonl", "grpo")[0]["turns"][0]["prompt_ids"].clone();
+        std::fs::remove_dir_all(self.path("run")).unwrap();
+        let ids: Vec<u32> = serde_json::from_value(ids).unwrap();
+        let tokenizer = tokenizers::Tokenizer::from_file(self.path("model/tokenizer.json")).unwrap();
+        let text = tokenizer.decode(&ids, false).unwrap();
+        (ids.into_iter().map(u64::from).collect(), text)
+    }
+
     /// The largest difference between two runs' final adapters.
     pub fn distance(&self, one: &str, other: &str) -> f32 {
         let [one, other] = [one, other].map(|run| self.tensors(&format!("{run}/final/adapter_model.safetensors")));
