@@ -2,21 +2,20 @@
 //!
 //! The command line and the files are the interface. `docs/architecture.md` explains the modules.
 
-mod allocator;
-mod batches;
+mod answer;
+mod audit;
+mod chat;
 mod cli;
 mod compare;
 mod config;
 mod data;
 mod engine;
+mod env;
 mod error;
 mod eval;
 mod hub;
-mod interrupt;
-mod judge;
 mod kernels;
-mod machine;
-mod message;
+mod math;
 mod model;
 mod openenv;
 #[cfg(fuzzing)]
@@ -25,20 +24,16 @@ pub mod parsers;
 mod parsers;
 mod pipeline;
 mod plan;
-mod process;
-mod progress;
 mod report;
+mod reward;
 mod rollout;
 mod sandbox;
-mod secrets;
-mod seed;
 mod services;
-mod stats;
 mod store;
 mod sweep;
+mod system;
 mod task;
 mod template;
-mod thinking;
 mod track;
 mod train;
 

@@ -3,16 +3,16 @@
 use anyhow::Result;
 
 use super::console::print;
+use crate::audit::Audit;
 use crate::config::{Environment, Loaded, spelling};
-use crate::judge::Audit;
 use crate::plan::{Checked, Purpose};
-use crate::progress::Progress;
 use crate::report::{number, plain_table};
+use crate::system::progress::Progress;
 
 pub fn check(loaded: Loaded, progress: &Progress) -> Result<()> {
     let checked = Checked::new(loaded, progress)?.resolve_for(Purpose::Train)?;
     checked.stages(&checked.training_tasks())?;
-    let (audit, services) = (checked.audit()?, &checked.judge.services);
+    let (audit, services) = (checked.audit()?, &checked.scorer.executor.services);
     for (name, source) in &checked.tasks.sources {
         print(&format!("tasks.{name}: {} to train on, {} held out", source.train, source.holdout))?;
     }
@@ -30,7 +30,7 @@ pub fn check(loaded: Loaded, progress: &Progress) -> Result<()> {
     if audit.findings.iter().all(|finding| finding.answer != "reference") {
         progress.note("no task has a reference answer; `check.reference` names one");
     }
-    let warnings = checked.warnings.iter().chain(&audit.warnings).cloned().chain(checked.judge.warning());
+    let warnings = checked.warnings.iter().chain(&audit.warnings).cloned().chain(checked.scorer.warning());
     warnings.for_each(|warning| progress.warn(&warning));
     audit.verdict()?;
     Ok(print(&format!("{} is valid", checked.loaded.experiment.name))?)

@@ -7,14 +7,14 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 use super::console::{print, print_code};
-use crate::config::{self, Device, KernelChoice, Origins, spelling};
+use crate::config::{self, Device, Origins, spelling};
 use crate::hub;
-use crate::kernels::{self, Card, Operation};
-use crate::machine::Hardware;
-use crate::plan::{Compute, gigabytes};
-use crate::progress::Progress;
+use crate::kernels::{self, Gpu, Operation};
+use crate::plan::{Compute, fallback_warnings, gigabytes};
 use crate::report::plain_table;
 use crate::sandbox::{Python, Sandbox};
+use crate::system::machine::Hardware;
+use crate::system::progress::Progress;
 
 /// About what a small model and a few of its checkpoints take.
 const AMPLE_DISK_BYTES: u64 = 5_000_000_000;
@@ -50,8 +50,8 @@ impl Findings {
     fn device(&mut self, device: Device) -> Result<()> {
         let Hardware { cpu, threads, memory_bytes } = Hardware::detect();
         self.note("cpu", Health::Ok, format!("{cpu}, {threads} threads, {}", gigabytes(memory_bytes as usize)));
-        match device.gpu().map(Card::find) {
-            Some(Ok(Card { name, capability: (major, minor), memory_bytes, free_bytes, driver, .. })) => {
+        match device.gpu().map(Gpu::find) {
+            Some(Ok(Gpu { name, capability: (major, minor), memory_bytes, free_bytes, driver, .. })) => {
                 let [total, free] = [memory_bytes, free_bytes].map(|bytes| gigabytes(bytes as usize));
                 self.note(
                     "gpu",
@@ -68,15 +68,15 @@ impl Findings {
             Some(Err(cause)) => self.note("gpu", Health::Ok, format!("none: {cause}")),
             None => {}
         }
-        let device = if device.gpu().is_some_and(|index| Card::find(index).is_ok()) { device } else { Device::Cpu };
+        let device = if device.gpu().is_some_and(|index| Gpu::find(index).is_ok()) { device } else { Device::Cpu };
         let mut model = serde_json::from_value(serde_json::json!({"name": "", "device": device}))?;
         let mut problems = Vec::new();
-        let mut compute = Compute::choose(&mut model, (&Card::find, false), &Origins::default(), &mut problems)?;
-        compute.open(KernelChoice::Auto, HEAD_DIM)?;
-        problems.extend(compute.warnings());
-        self.note("kernels", Health::Ok, format!("{}, in {}", compute.kernels.name(), spelling(&model.dtype)));
+        let compute = Compute::choose(&mut model, &Gpu::find, false, &Origins::default(), &mut problems)?;
+        let kernels = compute.open(HEAD_DIM)?;
+        problems.extend(fallback_warnings(&*kernels));
+        self.note("kernels", Health::Ok, format!("{}, in {}", kernels.name(), spelling(&model.dtype)));
         for operation in Operation::ALL {
-            let checked = kernels::check(&*compute.kernels, operation, compute.precision, HEAD_DIM);
+            let checked = kernels::check(&*kernels, operation, compute.precision, HEAD_DIM);
             checked.map_err(|error| anyhow::anyhow!("`{}`: {error}", spelling(&operation)))?;
         }
         if problems.is_empty() {

@@ -9,8 +9,8 @@ use toml::Value;
 use super::console::print;
 use crate::config;
 use crate::error::refusal;
-use crate::progress::Progress;
 use crate::store::write_file;
+use crate::system::progress::Progress;
 
 static SHIPPED: Dir = include_dir!("$CARGO_MANIFEST_DIR/experiments");
 const SCHEMA: &str = "runner.schema.json";

@@ -22,15 +22,15 @@ use self::console::{Console, print, print_code, tell};
 use self::sweep::load_outside_sweep;
 use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
-use crate::pipeline::{self, ExportOptions, Finished, Generation, Resume};
+use crate::pipeline::{self, ExportOptions, Finished, Generation, Job, Resume};
 use crate::plan::{self, Options, Plan, Purpose, Record, gigabytes};
-use crate::progress::Progress;
 use crate::report;
 use crate::store::{RunFiles, Status, Summary};
+use crate::system::progress::Progress;
 
 pub fn main() -> ExitCode {
     let (command, progress): (_, Progress) = (Command::parse(), Arc::new(Console::default()));
-    let Err(error) = crate::machine::start_threads().and_then(|()| execute(command, &progress)) else {
+    let Err(error) = crate::system::machine::start_threads().and_then(|()| execute(command, &progress)) else {
         return ExitCode::SUCCESS;
     };
     progress.end();
@@ -52,7 +52,7 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
     match command {
         Command::Run { file, settings, out, resume, accept_changes, smoke, requeue } => {
             let earlier = out.as_deref().map(RunFiles::new).filter(|files| resume && files.holds_a_run());
-            let run = || run(&file, settings.overrides(), (out.as_deref(), earlier), (smoke, accept_changes), progress);
+            let run = || run(&file, settings.overrides(), out.as_deref(), earlier, smoke, accept_changes, progress);
             match out.as_deref().filter(|_| requeue) {
                 Some(out) => crate::sweep::with_requeue(&RunFiles::new(out), progress, run),
                 None => run(),
@@ -64,18 +64,18 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
         Command::Resume { run, settings, from, out, accept_changes } => {
             let files = RunFiles::open(&run)?;
             let (loaded, record) = plan::open_run(&files, &settings.overrides())?;
-            let plan = announce(loaded, Options::resuming(record)?, progress)?;
-            conclude(pipeline::resume(&plan, files, &Resume { from, out, accept_changes }, progress)?)
+            let job = announce(loaded, Options::resuming(record)?, progress)?;
+            conclude(pipeline::resume(&job, files, &Resume { from, out, accept_changes }, progress)?)
         }
         Command::Eval { target, settings, out } => {
             let (loaded, evaluated) = pipeline::to_evaluate(&target, &settings.overrides())?;
-            let plan = announce(loaded, Options { evaluated, ..Options::new(Purpose::Evaluate) }, progress)?;
-            conclude(pipeline::start(&plan, out.as_deref(), progress)?)
+            let job = announce(loaded, Options { evaluated, ..Options::new(Purpose::Evaluate) }, progress)?;
+            conclude(pipeline::start(&job, out.as_deref(), progress)?)
         }
         Command::Plan { file, settings, json } => {
             let overrides = settings.overrides();
             let options = Options { for_profile: overrides.profile.is_some(), ..Options::new(Purpose::Train) };
-            let plan = Plan::new(load_outside_sweep(&file, &overrides, progress)?, options, progress)?;
+            let (plan, _) = Plan::new(load_outside_sweep(&file, &overrides, progress)?, options, progress)?;
             plan.warnings.iter().for_each(|warning| progress.warn(warning));
             if json {
                 print_code(&serde_json::to_string_pretty(&plan.record()?)?)
@@ -104,9 +104,9 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
             let (num_generations, max_completion_length) =
                 (num_generations.into(), max_completion_length.map(Into::into));
             let asked = Generation { tasks, num_generations, temperature, max_completion_length };
-            let plan = pipeline::plan_generation(&target, &settings.overrides(), asked, progress)?;
-            plan.warnings.iter().for_each(|warning| progress.warn(warning));
-            pipeline::generate(&plan, |line| Ok(print_code(line)?), progress)
+            let job = pipeline::plan_generation(&target, &settings.overrides(), asked, progress)?;
+            job.plan.warnings.iter().for_each(|warning| progress.warn(warning));
+            pipeline::generate(&job, |line| Ok(print_code(line)?), progress)
         }
         Command::Export { run, settings, merge, dtype, out, push } => {
             let options = ExportOptions { merge, bf16: dtype == Some(MergedDtype::Bf16), out };
@@ -140,8 +140,10 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
 fn run(
     file: &Path,
     mut overrides: Overrides,
-    (out, earlier): (Option<&Path>, Option<RunFiles>),
-    (smoke, accept_changes): (bool, bool),
+    out: Option<&Path>,
+    earlier: Option<RunFiles>,
+    smoke: bool,
+    accept_changes: bool,
     progress: &Progress,
 ) -> Result<()> {
     let options = Options { smoke, ..Options::new(Purpose::Train) };
@@ -156,15 +158,15 @@ fn run(
     overrides.profile = overrides.profile.or(record.profile.as_ref().map(|profile| profile.name.clone()));
     let mut loaded = config::load(file, &overrides)?;
     plan::keep_choices(&mut loaded, &record);
-    let plan = announce(loaded, Options { smoke, purpose: Purpose::Train, ..Options::resuming(record)? }, progress)?;
-    conclude(pipeline::resume(&plan, files, &Resume { accept_changes, ..Resume::default() }, progress)?)
+    let job = announce(loaded, Options { smoke, purpose: Purpose::Train, ..Options::resuming(record)? }, progress)?;
+    conclude(pipeline::resume(&job, files, &Resume { accept_changes, ..Resume::default() }, progress)?)
 }
 
-fn announce(loaded: Loaded, options: Options, progress: &Progress) -> Result<Plan> {
+fn announce(loaded: Loaded, options: Options, progress: &Progress) -> Result<Job> {
     sweep::refuse_sweep(&loaded)?;
-    let plan = Plan::new(loaded, options, progress)?.open_device()?;
-    progress.note(&plan_text::headline(&plan));
-    Ok(plan)
+    let job = Job::new(loaded, options, progress)?;
+    progress.note(&plan_text::headline(&job.plan));
+    Ok(job)
 }
 
 fn conclude(Finished { files, summary }: Finished) -> Result<()> {

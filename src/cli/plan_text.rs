@@ -18,7 +18,7 @@ pub fn headline(plan: &Plan) -> String {
         indicatif::HumanCount(plan.trainable_parameters() as u64),
         indicatif::HumanCount(plan.model.blueprint.parameter_count() as u64),
         spelling(&model.dtype),
-        if plan.limit.on_gpu && plan.model.compute.card.is_none() {
+        if plan.limit.on_gpu && plan.model.compute.gpu.is_none() {
             "a GPU".into()
         } else {
             plan.model.compute.describe()

@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 use super::console::{print_code, tell};
 use crate::config::{ColumnType, Loaded};
 use crate::data::{Data, Fields};
+use crate::env::{Attempt, Earlier};
 use crate::error::{Refusal, quoted_list, refusal};
-use crate::judge::{Attempt, Earlier, Judge, Verdict};
+use crate::math::stats::mean_with_unscored;
 use crate::plan::Checked;
-use crate::progress::Progress;
 use crate::report::{number, plain_table};
-use crate::stats::mean_with_unscored;
+use crate::reward::{Scorer, Verdict};
 use crate::store::RunFiles;
+use crate::system::progress::Progress;
 use crate::task::{Task, read_rows};
 
 /// Answers scored at once, for each thread. Their lines are printed before the next ones start.
@@ -72,13 +73,13 @@ pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> 
     let tasks: HashMap<&str, &Task> = checked.tasks.tasks.iter().map(|task| (task.id.as_str(), &**task)).collect();
     let answers = rows.iter().map(|(place, row)| read_answer(row, &tasks).map_err(|problem| problem.at(place)));
     let answers = answers.collect::<Result<Vec<_>, _>>()?;
-    let (judge, mut scored, mut broken, mut can_solve) = (&checked.judge, Vec::new(), None, false);
-    judge.start()?;
-    judge.warning().iter().for_each(|warning| progress.warn(warning));
+    let (scorer, mut scored, mut broken, mut can_solve) = (&checked.scorer, Vec::new(), None, false);
+    scorer.start()?;
+    scorer.warning().iter().for_each(|warning| progress.warn(warning));
     let size = ANSWERS_PER_THREAD * rayon::current_num_threads();
     for batch in answers.chunks(size) {
         for (Answer { row, recorded, .. }, verdict) in
-            batch.iter().zip(score_batch(judge, batch, judge.tolerance(size))?)
+            batch.iter().zip(score_batch(scorer, batch, scorer.tolerance(size))?)
         {
             let names = if recorded.is_some() { &["phase", "step", "suite", "task_id"][..] } else { &["task_id"] };
             let labels = names.iter().filter_map(|name| Some((*name, row.get(*name)?))).collect();
@@ -100,7 +101,7 @@ pub fn score(loaded: Loaded, answers: &Path, progress: &Progress) -> Result<()> 
 }
 
 /// Each answer's last verdict, with the reward of its whole episode. An episode ends where it would have under this reward.
-fn score_batch(judge: &Judge, batch: &[Answer], tolerated: usize) -> Result<Vec<Verdict>> {
+fn score_batch(scorer: &Scorer, batch: &[Answer], tolerated: usize) -> Result<Vec<Verdict>> {
     let mut verdicts = Vec::from_iter(batch.iter().map(|_| Vec::<Verdict>::new()));
     for turn in 0..batch.iter().map(|answer| answer.turns.len()).max().unwrap_or(0) {
         let goes_on =
@@ -111,7 +112,7 @@ fn score_batch(judge: &Judge, batch: &[Answer], tolerated: usize) -> Result<Vec<
             let earlier = turns.iter().zip(&verdicts[index]);
             let earlier = earlier.map(|(turn, verdict)| Earlier {
                 completion: &turn.completion,
-                verdict,
+                action: verdict.action.as_ref(),
                 feedback: &turn.feedback,
             });
             Attempt {
@@ -122,11 +123,11 @@ fn score_batch(judge: &Judge, batch: &[Answer], tolerated: usize) -> Result<Vec<
                 ..Attempt::given(task, &turns[turn].completion)
             }
         };
-        let scored = judge.score_given(&Vec::from_iter(live.iter().map(attempt)), tolerated)?;
+        let scored = scorer.score_given(&Vec::from_iter(live.iter().map(attempt)), tolerated)?;
         live.into_iter().zip(scored).for_each(|(index, verdict)| verdicts[index].push(verdict));
     }
     let conclude = |(answer, mut turns): (&Answer, Vec<Verdict>)| {
-        let total = answer.recorded.is_some().then(|| judge.total(turns.iter()));
+        let total = answer.recorded.is_some().then(|| scorer.total(turns.iter()));
         let mut last = turns.pop().expect("an answer has a turn");
         last.reward = total.unwrap_or(last.reward);
         last

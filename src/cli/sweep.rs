@@ -9,9 +9,9 @@ use super::console::{print, print_code};
 use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
 use crate::plan::gigabytes;
-use crate::progress::Progress;
 use crate::report::plain_table;
 use crate::sweep::{Launcher, Options, Sweep};
+use crate::system::progress::Progress;
 
 pub fn sweep(arguments: SweepArguments, progress: &Progress) -> Result<()> {
     let SweepArguments { file, settings, out, dry_run, launcher, jobs, wait, smoke } = arguments;

@@ -21,9 +21,9 @@ use self::inference::{Contrast, Noise, Panel, Task};
 use self::run::{Figure, Metric, Run, Scores};
 use crate::config::Experiment;
 use crate::error::{Refusal, refusal};
-use crate::progress::Progress;
-use crate::stats::mean;
+use crate::math::stats::mean;
 use crate::store::{FORMAT_VERSION, RunFiles, Status};
+use crate::system::progress::Progress;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -222,7 +222,7 @@ fn assess(runs: &[Run], grouped: Vec<Grouped>, metric: Option<&Metric>) -> Vec<G
 
     let group = |(index, Grouped { members, settings }): (usize, Grouped)| {
         let member = |run: &usize| Member::new(&runs[*run], &counted[index], flags[*run].clone());
-        let mut group = Group::new(settings, members.iter().map(member).collect(), (&panels[index], noises), is_rate);
+        let mut group = Group::new(settings, members.iter().map(member).collect(), &panels[index], noises, is_rate);
         // Where no seeds say more, a run keeps the intervals that its own report has.
         if let ([run], None) = (&counted[index][..], noises[1]) {
             for (estimate, own) in [(&mut group.baseline, &run.baseline), (&mut group.r#final, &run.last)] {
@@ -280,7 +280,8 @@ impl Group {
     fn new(
         settings: IndexMap<String, Value>,
         runs: Vec<Member>,
-        (panels, noises): (&[Option<Panel>; 3], [Option<Noise>; 3]),
+        panels: &[Option<Panel>; 3],
+        noises: [Option<Noise>; 3],
         is_rate: bool,
     ) -> Self {
         let counted = || runs.iter().filter(|run| run.counts);

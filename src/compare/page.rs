@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::{Comparison, Group};
 use crate::data::excerpt;
+use crate::math::stats::mean;
 use crate::report::page::{Chart, Point, Series, render};
 use crate::report::{RunView, curves};
-use crate::stats::mean;
 use crate::store::{Phase, RunFiles};
 
 /// More colours than these cannot be told apart.

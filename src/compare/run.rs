@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::config::Experiment;
 use crate::error::{Refusal, refusal};
+use crate::math::stats::{floor, mean, pass_at};
 use crate::plan::{Purpose, Record};
-use crate::stats::{floor, mean, pass_at};
 use crate::store::{End, LoggedEpisode, Phase, RunFiles, SuiteResult, SuiteSummary, Summary, rows_at, sweep_cells};
 
 /// The run directories among `paths` and directly in them, each once. Then the cells of sweeps that have none yet.

@@ -11,7 +11,7 @@ use super::load::{self, Loaded, Overrides};
 use super::origins::{Origin, Origins, ancestors, join};
 use super::{Cells, Experiment, Random, Sweep, validate};
 use crate::error::{Refusal, refusal};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 /// One Slurm job array holds this many by default.
 pub const MAX_CELLS: usize = 1000;

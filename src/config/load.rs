@@ -7,7 +7,7 @@ use super::layer::{self, File, Layer};
 use super::merge::Merged;
 use super::{Device, Experiment, Origins, Profile, profile, validate};
 use crate::error::{Refusal, refusal};
-use crate::kernels::Card;
+use crate::kernels::Gpu;
 
 /// What comes after the files.
 #[derive(Clone, Default)]
@@ -66,8 +66,8 @@ pub(super) fn merge(path: &Path, overrides: &Overrides) -> Result<(Merged, Vec<F
         Some(name) => profiles.iter().find(|profile| profile.name == name),
         None if profiles.is_empty() => None,
         None => {
-            let card = device(&chain, overrides)?.gpu().and_then(|index| Card::find(index).ok());
-            profile::suiting(&profiles, card.map(|card| card.memory_bytes))
+            let gpu = device(&chain, overrides)?.gpu().and_then(|index| Gpu::find(index).ok());
+            profile::suiting(&profiles, gpu.map(|gpu| gpu.memory_bytes))
                 .map_err(|problem| problem.at(path.display()))?
         }
     };

@@ -5,6 +5,7 @@
 
 mod answer;
 mod cells;
+mod compiler;
 mod curriculum;
 mod env;
 mod eval;
@@ -32,6 +33,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::answer::*;
 pub use self::cells::{Cell, load_cells};
+pub use self::compiler::{Compiled, Compiler, Sees};
 pub use self::curriculum::*;
 pub use self::env::*;
 pub use self::eval::*;

@@ -122,7 +122,7 @@ impl Walk<'_> {
                 Err(self.origins.refuse(key, format!("`{key}` must not be empty")))
             }
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.value(key, item, &form["items"])),
-            Value::String(text) if names_an_address(key) && crate::secrets::is_written_in(text) => Err(self
+            Value::String(text) if names_an_address(key) && crate::system::secrets::is_written_in(text) => Err(self
                 .origins
                 .refuse(
                     key,

@@ -4,18 +4,18 @@
 //! When few rows are left, a pass has room for more tokens at little cost, and it is filled with guesses. Each position
 //! has its own random draw, so a guess counts only if that very token is drawn. Guessing changes no completion.
 
-mod draft;
 mod penalty;
-mod seats;
+mod prompt_lookup;
+mod scheduler;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use self::seats::{Row, Seats};
+use self::scheduler::{Row, Scheduler};
 use crate::kernels::{Draw, Sampling};
-use crate::model::{Cache, Net, Pass, Trace};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
+use crate::model::{Cache, Pass, Policy, Trace};
 
 /// The most prompt tokens in one prefill pass.
 pub const PREFILL_TOKENS: usize = 768;
@@ -54,7 +54,7 @@ pub struct Completion {
 }
 
 pub struct Engine<'a> {
-    pub net: Net<'a>,
+    pub policy: Policy<'a>,
     pub stop_tokens: &'a [u32],
     /// The most completions decoded at once.
     pub batch_size: usize,
@@ -70,13 +70,13 @@ pub struct Generated {
 impl Engine<'_> {
     /// A `trace` gets the activations, with the completions numbered as they are returned.
     pub fn generate(&self, requests: &[Request], decoding: Decoding, trace: Option<&mut Trace>) -> Result<Generated> {
-        let (mut seats, mut live) = (Seats::new(requests, decoding, self.batch_size), Vec::new());
-        let mut cache = Cache::new(self.net, seats.cache_rows(), trace)?;
+        let (mut scheduler, mut live) = (Scheduler::new(requests, decoding, self.batch_size), Vec::new());
+        let mut cache = Cache::new(self.policy, scheduler.cache_rows(), trace)?;
         let mut completions = vec![Completion::default(); requests.len() * decoding.group_size];
         let (started, mut prefill_time) = (Instant::now(), Duration::ZERO);
         loop {
-            for pass in seats.admit(&mut live) {
-                prefill_time += self.net.timed(|| cache.prefill(&pass))?;
+            for pass in scheduler.admit(&mut live) {
+                prefill_time += self.policy.timed(|| cache.prefill(&pass))?;
             }
             if live.is_empty() {
                 return Ok(Generated { completions, prefill_time, decode_time: started.elapsed() - prefill_time });
@@ -85,7 +85,7 @@ impl Engine<'_> {
             let is_over = |row: &mut Row| row.completion.stopped || row.completion.tokens.len() == decoding.max_length;
             for row in live.extract_if(.., is_over) {
                 cache.finish(row.number, row.prefix.clone(), row.own(0));
-                seats.release(&row);
+                scheduler.release(&row);
                 completions[row.number] = row.completion;
             }
         }
@@ -95,12 +95,13 @@ impl Engine<'_> {
     fn decode(&self, cache: &mut Cache, live: &mut [Row], decoding: Decoding) -> Result<()> {
         let Decoding { temperature, top_k, top_p, min_p, repetition_penalty, min_length, max_length, .. } = decoding;
         let (kernels, rule) =
-            (self.net.kernels(), Sampling { temperature, top_k, top_p, min_p, stop_tokens: self.stop_tokens });
+            (self.policy.kernels(), Sampling { temperature, top_k, top_p, min_p, stop_tokens: self.stop_tokens });
         let (mut pass, mut draws, mut guesses) = (Pass::default(), Vec::new(), Vec::new());
-        let mut spare = self.net.decoder.free_rows().saturating_sub(live.len());
+        let mut spare = self.policy.decoder.free_rows().saturating_sub(live.len());
         for (index, row) in live.iter().enumerate() {
             let length = row.completion.tokens.len();
-            let guess = draft::draft(&row.history, spare.div_ceil(live.len() - index).min(max_length - length - 1));
+            let guess =
+                prompt_lookup::draft(&row.history, spare.div_ceil(live.len() - index).min(max_length - length - 1));
             spare -= guess.len();
             let inputs = [&row.history[row.history.len() - 1..], guess].concat();
             pass.push(&inputs, row.own(inputs.len()), row.prefix.clone());

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::judge::Judge;
+use crate::math::stats::{floor, mean, mean_with_unscored, pass_at, solve_interval};
 use crate::plan::SuitePlan;
+use crate::reward::Scorer;
 use crate::rollout::{Episode, Stop, can_be_solved, cheat_rates};
-use crate::stats::{floor, mean, mean_with_unscored, pass_at, solve_interval};
 use crate::store::{SuiteResult, Tally};
 
 fn grouped<'a, K: Ord>(episodes: &[&'a Episode], key: impl Fn(&'a Episode) -> K) -> BTreeMap<K, Vec<&'a Episode>> {
@@ -37,7 +37,7 @@ fn tally(episodes: &[&Episode], can_solve: bool, floor: f64) -> Tally {
 }
 
 /// `max_error_rate` is below 1, so at least one episode was scored.
-pub fn summarize(suite: &SuitePlan, step: usize, all: &[Episode], judge: &Judge) -> Result<SuiteResult> {
+pub fn summarize(suite: &SuitePlan, step: usize, all: &[Episode], scorer: &Scorer) -> Result<SuiteResult> {
     let episodes = Vec::from_iter(all);
     let scored: Vec<&Episode> = all.iter().filter(|episode| episode.stop != Some(Stop::Error)).collect();
     let (errors, can_solve) = (all.len() - scored.len(), can_be_solved(all));
@@ -51,8 +51,8 @@ pub fn summarize(suite: &SuitePlan, step: usize, all: &[Episode], judge: &Judge)
         (format!("pass@{k}"), rate.filter(|_| can_solve))
     };
     let mut metrics: BTreeMap<_, _> = suite.settings.pass_at.iter().map(pass).collect();
-    metrics.extend(cheat_rates(all, judge));
-    for (name, figure) in judge.figures.get(&suite.name).into_iter().flatten() {
+    metrics.extend(cheat_rates(all, scorer));
+    for (name, figure) in scorer.figures.get(&suite.name).into_iter().flatten() {
         let values = scored.iter().map(|episode| figure.number(&episode.verdict().scope(&episode.example.task)));
         metrics.insert(
             name.clone(),

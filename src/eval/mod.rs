@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::model::{Net, prompts_together};
+use crate::math::seed::Seed;
+use crate::model::{Policy, prompts_together};
 use crate::plan::SuitePlan;
-use crate::progress::{Progress, Unit};
-use crate::rollout::{Episode, Player};
-use crate::seed::Seed;
+use crate::rollout::{Episode, Rollouts};
+use crate::system::progress::{Progress, Unit};
 
 use crate::store::{Metrics, SuiteResult};
 
@@ -23,7 +23,8 @@ pub struct Evaluation {
 pub fn evaluate(
     suite: &SuitePlan,
     step: usize,
-    (net, player): (Net, Player),
+    policy: Policy,
+    rollouts: Rollouts,
     seed: Seed,
     progress: &Progress,
 ) -> Result<Evaluation> {
@@ -34,16 +35,16 @@ pub fn evaluate(
     // Several batches are played as one, so that new tasks take the place of finished ones. Not so if episodes have
     // turns, since each of those may hold a session on a server.
     let batches = if suite.settings.max_turns == 1 { 4 } else { 1 };
-    let together = batches * prompts_together(player.batch_size, suite.decoding.group_size);
+    let together = batches * prompts_together(rollouts.batch_size, suite.decoding.group_size);
     for batch in examples.chunks(count.div_ceil(count.div_ceil(together))) {
         let done = episodes.len() / suite.decoding.group_size;
-        let (played, _) = player.play(net, batch, suite.decoding, suite.settings.max_turns, None)?;
+        let (played, _) = rollouts.play(policy, batch, suite.decoding, suite.settings.max_turns, None)?;
         episodes.extend(played.into_iter().map(|episode| Episode { group: done + episode.group, ..episode }));
         progress.advance((done + batch.len()) as u64, "");
     }
     progress.end();
 
-    let result = figures::summarize(suite, step, &episodes, player.judge)?;
+    let result = figures::summarize(suite, step, &episodes, rollouts.scorer)?;
     let mut metrics = result.figures();
     metrics.set("eval_time", started.elapsed().as_secs_f64());
     Ok(Evaluation { result, metrics, episodes })

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::{Kind, Remote};
 use crate::error::{Refusal, quoted_list, refusal};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 /// In the order that `datasets` prefers them when they are equally many.
 const FORMATS: [&str; 6] = ["parquet", "jsonl", "json", "csv", "tsv", "ndjson"];
@@ -43,11 +43,11 @@ pub fn addressed(address: &str, progress: &Progress) -> Result<Files, Refusal> {
     let (commit, files) = remote.list(&revision)?;
     match matching(pattern, &files)? {
         files if files.is_empty() => Err(refusal(format!("no file matches {address}"))),
-        files => fetch_all(&remote, (id, &commit), &files),
+        files => fetch_all(&remote, id, &commit, &files),
     }
 }
 
-fn fetch_all(remote: &Remote, (id, commit): (&str, &str), files: &[String]) -> Result<Files, Refusal> {
+fn fetch_all(remote: &Remote, id: &str, commit: &str, files: &[String]) -> Result<Files, Refusal> {
     let fetch = |file: &String| {
         let (_, path) = remote.fetch(commit, file)?.ok_or_else(|| remote.lacks(file))?;
         Ok((format!("hf://datasets/{id}/{file}"), path))
@@ -144,7 +144,7 @@ impl<'a> Dataset<'a> {
                 Err(refusal(format!("{} has no file of rows in its split `{split}`", self.id))
                     .help("Parquet, JSON Lines, JSON, CSV and TSV are read; try revision = \"refs/convert/parquet\""))
             }
-            files => fetch_all(&self.remote, (self.id, &self.commit), &files),
+            files => fetch_all(&self.remote, self.id, &self.commit, &files),
         }
     }
 
@@ -165,7 +165,7 @@ impl<'a> Dataset<'a> {
 
     fn card(&self) -> Result<Card, Refusal> {
         let readme = Vec::from_iter(self.files.iter().filter(|file| *file == NOT_DATA[0]).cloned());
-        let Some((address, path)) = fetch_all(&self.remote, (self.id, &self.commit), &readme)?.pop() else {
+        let Some((address, path)) = fetch_all(&self.remote, self.id, &self.commit, &readme)?.pop() else {
             return Ok(Card::default());
         };
         let text = crate::data::read_text(&path)?;

@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::cache::{Cache, is_commit};
 use super::{endpoint, is_offline, is_on, token};
 use crate::error::{Refusal, refusal};
-use crate::progress::{Progress, Unit};
+use crate::system::progress::{Progress, Unit};
 
 /// Smaller downloads finish without a word.
 const SHOWN_BYTES: u64 = 8 << 20;
@@ -230,7 +230,7 @@ impl Remote {
                 .or(header(&head, "content-length").filter(|_| head.status().is_success()));
             let blob = self.cache.blob(etag)?;
             if !blob.is_file() {
-                let received = self.receive(&url, (file, size.and_then(|size| size.parse().ok())), &blob);
+                let received = self.receive(&url, file, size.and_then(|size| size.parse().ok()), &blob);
                 self.progress.end();
                 received?;
             }
@@ -241,7 +241,7 @@ impl Remote {
     }
 
     /// A blob gets its name only once it is whole. What an earlier attempt left is continued.
-    fn receive(&self, url: &Url, (name, size): (&str, Option<u64>), blob: &Path) -> Result<(), Fault> {
+    fn receive(&self, url: &Url, name: &str, size: Option<u64>, blob: &Path) -> Result<(), Fault> {
         let partial = blob.with_added_extension("incomplete");
         let mut file = File::options().create(true).append(true).open(&partial)?;
         let (mut done, mut request) = (file.metadata()?.len(), self.request(Method::GET, url)?);

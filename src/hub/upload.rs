@@ -8,7 +8,7 @@ use hf_hub::{HFClient, HFClientSync, HFError, RepoTypeModel};
 
 use super::{endpoint, is_offline, token};
 use crate::error::{Refusal, refusal};
-use crate::progress::{Progress, Unit};
+use crate::system::progress::{Progress, Unit};
 
 const MAX_NAME_CHARS: usize = 96;
 

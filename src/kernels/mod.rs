@@ -4,19 +4,19 @@
 //! for CUDA. Activations are contiguous f32 `[rows, width]` tensors on the form's device. A tensor passed by value may
 //! be overwritten, so the caller must hold no clone of it. No result depends on the thread count.
 
-mod card;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod cpu;
+mod device_weight;
 #[cfg(any(feature = "cuda", test))]
 pub mod gpu;
+mod gpu_info;
 mod portable;
 mod projection;
 pub mod quant;
-mod resident;
+mod reference_checks;
 mod sampling;
 mod stored;
-mod team;
-mod twins;
+mod thread_pool;
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -25,13 +25,13 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-pub use self::card::{Card, NoCard};
-pub use self::portable::narrow::Narrow;
+pub use self::gpu_info::{Gpu, NoGpu};
+pub use self::portable::moments_8bit::Moments8bit;
 pub use self::projection::{LowRank, Projection, Weight};
+pub use self::reference_checks::{Operation, check};
 pub use self::sampling::{Draw, Sampling};
 pub use self::stored::{Encoding, Stored};
-pub use self::twins::{Operation, check};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 /// How the operands of a matrix product are rounded. Sums are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,7 @@ pub struct Attention<'a> {
 pub struct Attended {
     pub output: Tensor,
     /// The log of each softmax's divisor, `[rows, heads]`, from which the backward pass rebuilds it.
-    pub log_sums: Tensor,
+    pub logsumexp: Tensor,
 }
 
 pub struct AttentionGrads {
@@ -115,12 +115,12 @@ pub struct TokenStats {
     pub token: u32,
     pub logprob: f32,
     pub entropy: f32,
-    pub log_sum: f32,
+    pub logsumexp: f32,
 }
 
 /// A loss's derivatives by one row's log-prob and by its entropy.
 #[derive(Clone, Copy, Default)]
-pub struct Slopes {
+pub struct TokenGrads {
     pub logprob: f32,
     pub entropy: f32,
 }
@@ -219,7 +219,7 @@ pub trait Kernels: Send + Sync {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[Slopes],
+        slopes: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor>;
     fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>>;
@@ -229,12 +229,12 @@ pub trait Kernels: Send + Sync {
         &self,
         weight: &mut Tensor,
         gradient: &Tensor,
-        moments: &mut [Narrow; 2],
+        moments: &mut [Moments8bit; 2],
         step: AdamStep,
     ) -> Result<()> {
-        let mut wide = Narrow::widen(moments, weight)?;
+        let mut wide = Moments8bit::widen(moments, weight)?;
         self.adamw(weight, gradient, &mut wide, step)?;
-        *moments = Narrow::of(&wide)?;
+        *moments = Moments8bit::of(&wide)?;
         Ok(())
     }
     /// Records `compute`, with its result going `into` that tensor, if this form gains by it. `compute` may use the

@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use super::team;
+use super::thread_pool;
 
 /// Weights that share one NF4 scale.
 pub const NF4_BLOCK: usize = 64;
@@ -77,7 +77,7 @@ impl Blockwise {
     pub fn encode(values: &[f32], book: &'static CodeBook, code: impl Fn(f32) -> u8 + Sync) -> Self {
         let (mut codes, mut scales) = (vec![0; values.len()], vec![0.0; values.len().div_ceil(BYTE_BLOCK)]);
         let blocks = codes.chunks_mut(BYTE_BLOCK).zip(&mut scales).zip(values.chunks(BYTE_BLOCK));
-        team::each(blocks, |((codes, scale), block)| {
+        thread_pool::each(blocks, |((codes, scale), block)| {
             let (largest, inverse) = magnitude(block);
             codes.iter_mut().zip(block).for_each(|(slot, value)| *slot = code(value * inverse));
             *scale = largest;

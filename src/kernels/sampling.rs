@@ -101,7 +101,7 @@ mod tests {
     use super::*;
 
     /// Shares of an even grid of draws, over probabilities that span several stretches.
-    fn shares(temperature: f32, top_k: usize, (top_p, min_p): (f64, f32), may_stop: bool) -> [f64; 4] {
+    fn shares(temperature: f32, top_k: usize, top_p: f64, min_p: f32, may_stop: bool) -> [f64; 4] {
         let tokens = [3, 300, 301, 700];
         let mut logits = vec![-1e4; 800];
         for (token, probability) in tokens.into_iter().zip([0.1f32, 0.4, 0.2, 0.3]) {
@@ -119,15 +119,15 @@ mod tests {
     #[test]
     fn draws_follow_the_filtered_distribution() {
         let cases = [
-            (shares(1.0, 0, (1.0, 0.0), true), [0.1, 0.4, 0.2, 0.3]),
-            (shares(0.5, 0, (1.0, 0.0), true), [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]),
-            (shares(1.0, 2, (1.0, 0.0), true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            (shares(1.0, 0, (0.75, 0.0), true), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
-            (shares(1.0, 3, (0.75, 0.0), true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            (shares(1.0, 0, (1.0, 0.0), false), [1.0 / 6.0, 0.0, 2.0 / 6.0, 3.0 / 6.0]),
-            (shares(1.0, 0, (1.0, 0.6), true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            (shares(0.0, 0, (1.0, 0.0), true), [0.0, 1.0, 0.0, 0.0]),
-            (shares(0.0, 0, (1.0, 0.0), false), [0.0, 0.0, 0.0, 1.0]),
+            (shares(1.0, 0, 1.0, 0.0, true), [0.1, 0.4, 0.2, 0.3]),
+            (shares(0.5, 0, 1.0, 0.0, true), [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]),
+            (shares(1.0, 2, 1.0, 0.0, true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (shares(1.0, 0, 0.75, 0.0, true), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
+            (shares(1.0, 3, 0.75, 0.0, true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (shares(1.0, 0, 1.0, 0.0, false), [1.0 / 6.0, 0.0, 2.0 / 6.0, 3.0 / 6.0]),
+            (shares(1.0, 0, 1.0, 0.6, true), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (shares(0.0, 0, 1.0, 0.0, true), [0.0, 1.0, 0.0, 0.0]),
+            (shares(0.0, 0, 1.0, 0.0, false), [0.0, 0.0, 0.0, 1.0]),
         ];
         for (got, want) in cases {
             assert!(got.iter().zip(want).all(|(g, w)| (g - w).abs() < 1e-3), "{got:?} is not {want:?}");

@@ -11,7 +11,7 @@ use super::shape::module_name;
 use super::{ParamInfo, Params, Repository, Shape, TensorFiles, write_tensors};
 use crate::config::{Lora, Projection, Targets, spelling};
 use crate::error::{Refusal, refusal};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 pub const CONFIG: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "adapter_model.safetensors";

@@ -15,7 +15,7 @@ use crate::config::{Lora, Projection, Quantization};
 use crate::error::{Refusal, refusal};
 use crate::kernels::quant::{BYTE_BLOCK, NF4_BLOCK};
 use crate::kernels::{Encoding, Kernels, Precision, Stored};
-use crate::progress::{Progress, Unit};
+use crate::system::progress::{Progress, Unit};
 
 /// Which weights are trained.
 #[derive(Clone, Debug)]

@@ -8,13 +8,13 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 
-use super::decoder::{Activations, Embedded, Net, Pass};
+use super::decoder::{Activations, Embedded, Pass, Policy};
 use super::layer::Context;
 use super::trace::{Stowed, Trace};
 use crate::kernels::{Attention, Graph, Kv};
 
 pub struct Cache<'a> {
-    net: Net<'a>,
+    policy: Policy<'a>,
     /// Declared before `layers`, which it refers to.
     recorded: Option<Recorded>,
     layers: Vec<Kv>,
@@ -42,28 +42,28 @@ impl Recorded {
 
 impl<'a> Cache<'a> {
     /// With a `trace`, every pass's activations are kept there too.
-    pub fn new(net: Net<'a>, rows: usize, trace: Option<&'a mut Trace>) -> Result<Self> {
-        let zeros = || Tensor::zeros((rows, net.decoder.shape.kv_width()), DType::F32, net.kernels().device());
-        let layers = net.decoder.layers.iter().map(|_| Ok(Kv { keys: zeros()?, values: zeros()? }));
-        Ok(Self { net, recorded: None, layers: layers.collect::<Result<_>>()?, trace })
+    pub fn new(policy: Policy<'a>, rows: usize, trace: Option<&'a mut Trace>) -> Result<Self> {
+        let zeros = || Tensor::zeros((rows, policy.decoder.shape.kv_width()), DType::F32, policy.kernels().device());
+        let layers = policy.decoder.layers.iter().map(|_| Ok(Kv { keys: zeros()?, values: zeros()? }));
+        Ok(Self { policy, recorded: None, layers: layers.collect::<Result<_>>()?, trace })
     }
 
     /// Stores the pass's keys and values, and computes nothing more.
     pub fn prefill(&mut self, pass: &Pass) -> Result<()> {
-        self.run_and_trace(pass, &self.net.embed(pass)?, false)?;
-        Ok(crate::interrupt::check()?)
+        self.run_and_trace(pass, &self.policy.embed(pass)?, false)?;
+        Ok(crate::system::interrupt::check()?)
     }
 
     /// Stores them, and returns the logits of each token's successor. Those last until the next call.
     pub fn decode(&mut self, pass: &Pass) -> Result<Tensor> {
-        crate::interrupt::check()?;
-        let (net, inputs) = (self.net, self.net.embed(pass)?);
+        crate::system::interrupt::check()?;
+        let (policy, inputs) = (self.policy, self.policy.embed(pass)?);
         if let Some(recorded) = self.recorded.as_ref().filter(|recorded| recorded.logits.dims()[0] >= pass.len()) {
             return Ok(recorded.replay(&inputs)?);
         }
-        let head = |hidden: Tensor| net.head().forward(net, &net.decoder.norm.forward(net, &hidden)?);
+        let head = |hidden: Tensor| policy.head().forward(policy, &policy.decoder.norm.forward(policy, &hidden)?);
         let logits = head(self.run_and_trace(pass, &inputs, true)?)?;
-        let graph = net.kernels().record(&|| head(self.run(pass, &inputs, true, None)?), &logits)?;
+        let graph = policy.kernels().record(&|| head(self.run(pass, &inputs, true, None)?), &logits)?;
         self.recorded = graph.map(|graph| Recorded { graph, inputs, logits: logits.clone() });
         Ok(logits)
     }
@@ -91,25 +91,25 @@ impl<'a> Cache<'a> {
         to_the_end: bool,
         mut stowed: Option<&mut Vec<Stowed>>,
     ) -> candle_core::Result<Tensor> {
-        let (net, segments, spans) = (self.net, &pass.segments, inputs.spans.as_ref());
-        let (context, mut x) = (Context { net, pass, rotation: &inputs.rotation }, inputs.x.clone());
-        for (index, (layer, stored)) in net.decoder.layers.iter().zip(&self.layers).enumerate() {
+        let (policy, segments, spans) = (self.policy, &pass.segments, inputs.spans.as_ref());
+        let (context, mut x) = (Context { policy, pass, rotation: &inputs.rotation }, inputs.x.clone());
+        for (index, (layer, stored)) in policy.decoder.layers.iter().zip(&self.layers).enumerate() {
             // A long prefill gives up here, and its caller reports why.
-            if !to_the_end && crate::interrupt::check().is_err() {
+            if !to_the_end && crate::system::interrupt::check().is_err() {
                 break;
             }
             let (projected, mut second_half) = (layer.project(context, &x)?, None);
-            net.kernels().store(&stored.keys, &projected.kv.keys, segments, spans)?;
-            net.kernels().store(&stored.values, &projected.kv.values, segments, spans)?;
+            policy.kernels().store(&stored.keys, &projected.kv.keys, segments, spans)?;
+            policy.kernels().store(&stored.values, &projected.kv.values, segments, spans)?;
             if to_the_end || index + 1 < self.layers.len() {
-                let (queries, head_dim) = (&projected.queries, net.decoder.shape.head_dim);
+                let (queries, head_dim) = (&projected.queries, policy.decoder.shape.head_dim);
                 let input = Attention { queries, own: stored, prefix: Some(stored), segments, spans, head_dim };
-                let attended = net.kernels().attention(&input)?;
+                let attended = policy.kernels().attention(&input)?;
                 second_half = Some(layer.mix(context, &x, &attended.output).map(|mixed| (attended, mixed))?);
             }
             let activations = Activations { projected, second_half };
             if let Some(stowed) = &mut stowed {
-                stowed.push(Stowed::new(net, &x, &activations)?);
+                stowed.push(Stowed::new(policy, &x, &activations)?);
             }
             if let Some((_, mixed)) = &activations.second_half {
                 x = layer.output(context, mixed)?;

@@ -14,7 +14,7 @@ use super::params::{Grads, Params};
 use super::trace::Traced;
 use super::{Shape, rope};
 use crate::kernels::{Attended, Attention, Kernels, Kv, Precision, Rotation, Segment};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 pub struct Decoder {
     pub shape: Shape,
@@ -37,7 +37,7 @@ impl Decoder {
 
 /// A decoder with one set of trained weights.
 #[derive(Clone, Copy)]
-pub struct Net<'a> {
+pub struct Policy<'a> {
     pub decoder: &'a Decoder,
     pub params: &'a Params,
 }
@@ -116,7 +116,7 @@ pub(super) struct Activations {
 
 /// A finished forward pass.
 pub struct Tape<'a> {
-    net: Net<'a>,
+    policy: Policy<'a>,
     pass: &'a Pass,
     goal: Goal<'a>,
     rotation: Rotation,
@@ -130,7 +130,7 @@ pub struct Tape<'a> {
     pub kv: Vec<Kv>,
 }
 
-impl<'a> Net<'a> {
+impl<'a> Policy<'a> {
     pub fn kernels(self) -> &'a dyn Kernels {
         &*self.decoder.kernels
     }
@@ -156,7 +156,7 @@ impl<'a> Net<'a> {
         traced: Option<Traced<'a>>,
     ) -> anyhow::Result<Tape<'a>> {
         let (Embedded { x, rotation, spans }, layers, kv) = (self.embed(pass)?, Vec::new(), Vec::new());
-        let mut tape = Tape { net: self, pass, goal, rotation, spans, layers, traced, hidden: Some(x), kv };
+        let mut tape = Tape { policy: self, pass, goal, rotation, spans, layers, traced, hidden: Some(x), kv };
         if let Some(traced) = &tape.traced {
             assert_eq!(pass.len(), traced.spots.len(), "the rollout made these tokens");
             let layers = 0..self.decoder.layers.len();
@@ -167,7 +167,7 @@ impl<'a> Net<'a> {
             return Ok(tape);
         }
         for (index, layer) in self.decoder.layers.iter().enumerate() {
-            crate::interrupt::check()?;
+            crate::system::interrupt::check()?;
             let x = tape.hidden.take().expect("only the last layer may end early");
             let activations = tape.activate(index, &x)?;
             tape.hidden =
@@ -185,12 +185,12 @@ impl<'a> Net<'a> {
 
 impl Tape<'_> {
     fn context(&self) -> Context<'_> {
-        Context { net: self.net, pass: self.pass, rotation: &self.rotation }
+        Context { policy: self.policy, pass: self.pass, rotation: &self.rotation }
     }
 
     fn attention<'s>(&'s self, index: usize, projected: &'s Projected) -> Attention<'s> {
         let prefix = if let Goal::Hidden { prefix } = self.goal { prefix.get(index) } else { None };
-        let (segments, head_dim) = (&self.pass.segments, self.net.decoder.shape.head_dim);
+        let (segments, head_dim) = (&self.pass.segments, self.policy.decoder.shape.head_dim);
         Attention {
             queries: &projected.queries,
             own: &projected.kv,
@@ -202,13 +202,13 @@ impl Tape<'_> {
     }
 
     fn has_second_half(&self, index: usize) -> bool {
-        !matches!(self.goal, Goal::Keys) || index + 1 < self.net.decoder.layers.len()
+        !matches!(self.goal, Goal::Keys) || index + 1 < self.policy.decoder.layers.len()
     }
 
     /// The input and the activations of the last layer that is left.
     fn take_layer(&mut self, index: usize) -> Result<(Tensor, Activations)> {
         if let Some(traced) = &self.traced {
-            return traced.layer(self.net, index, self.has_second_half(index));
+            return traced.layer(self.policy, index, self.has_second_half(index));
         }
         let (x, kept) = self.layers.pop().expect("the pass kept every layer");
         let activations = kept.map_or_else(|| self.activate(index, &x), Ok)?;
@@ -216,12 +216,12 @@ impl Tape<'_> {
     }
 
     fn activate(&self, index: usize, x: &Tensor) -> Result<Activations> {
-        let layers = &self.net.decoder.layers;
+        let layers = &self.policy.decoder.layers;
         let projected = layers[index].project(self.context(), x)?;
         if !self.has_second_half(index) {
             return Ok(Activations { projected, second_half: None });
         }
-        let attended = self.net.kernels().attention(&self.attention(index, &projected))?;
+        let attended = self.policy.kernels().attention(&self.attention(index, &projected))?;
         let mixed = layers[index].mix(self.context(), x, &attended.output)?;
         Ok(Activations { projected, second_half: Some((attended, mixed)) })
     }
@@ -234,15 +234,15 @@ impl Tape<'_> {
         d_kv: &mut [Option<Kv>],
         grads: &mut Grads,
     ) -> anyhow::Result<()> {
-        let kernels = self.net.kernels();
+        let kernels = self.policy.kernels();
         let sum = |a: Option<Kv>, b: Option<Kv>| match (a, b) {
             (Some(a), Some(b)) => {
                 Ok(Some(Kv { keys: kernels.add(a.keys, &b.keys)?, values: kernels.add(a.values, &b.values)? }))
             }
             (a, b) => Ok::<_, candle_core::Error>(a.or(b)),
         };
-        for (index, layer) in self.net.decoder.layers.iter().enumerate().rev() {
-            crate::interrupt::check()?;
+        for (index, layer) in self.policy.decoder.layers.iter().enumerate().rev() {
+            crate::system::interrupt::check()?;
             let (x, Activations { projected, second_half }) = self.take_layer(index)?;
             let mut d_own = if let Goal::Keys = self.goal { d_kv[index].take() } else { None };
             let (mut d_queries, mut d_residual) = (None, None);
@@ -258,6 +258,6 @@ impl Tape<'_> {
             dy = Some(d_residual.iter().try_fold(dx, |dx, residual| kernels.add(dx, residual))?);
         }
         let dx = dy.expect("a decoder has layers");
-        Ok(self.net.decoder.embed_tokens.look_up_backward(self.net, &self.pass.tokens, &dx, grads)?)
+        Ok(self.policy.decoder.embed_tokens.look_up_backward(self.policy, &self.pass.tokens, &dx, grads)?)
     }
 }

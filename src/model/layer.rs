@@ -3,7 +3,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::decoder::{Net, Pass};
+use super::decoder::{Pass, Policy};
 use super::linear::{Linear, Norm};
 use super::params::Grads;
 use crate::kernels::{Kv, Rotation};
@@ -25,7 +25,7 @@ pub struct Layer {
 /// What every layer of one pass works with.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
-    pub net: Net<'a>,
+    pub policy: Policy<'a>,
     pub pass: &'a Pass,
     pub rotation: &'a Rotation,
 }
@@ -47,13 +47,14 @@ pub struct Mixed {
 }
 
 impl Layer {
-    pub fn project(&self, Context { net, pass, rotation }: Context, x: &Tensor) -> Result<Projected> {
-        let x = self.input_layernorm.forward(net, x)?;
+    pub fn project(&self, Context { policy, pass, rotation }: Context, x: &Tensor) -> Result<Projected> {
+        let x = self.input_layernorm.forward(policy, x)?;
         let [queries, keys, values] =
-            Linear::forward([&self.q_proj, &self.k_proj, &self.v_proj], net, (&x, pass.dropout()), None)?;
+            Linear::forward([&self.q_proj, &self.k_proj, &self.v_proj], policy, (&x, pass.dropout()), None)?;
         let rotated = |raw: Tensor, norm: &Option<Norm>| {
-            let (heads, raw) = if let Some(norm) = norm { (norm.forward(net, &raw)?, Some(raw)) } else { (raw, None) };
-            Ok::<_, candle_core::Error>((net.kernels().rope(heads, rotation, false)?, raw))
+            let (heads, raw) =
+                if let Some(norm) = norm { (norm.forward(policy, &raw)?, Some(raw)) } else { (raw, None) };
+            Ok::<_, candle_core::Error>((policy.kernels().rope(heads, rotation, false)?, raw))
         };
         let (queries, raw_queries) = rotated(queries, &self.q_norm)?;
         let (keys, raw_keys) = rotated(keys, &self.k_norm)?;
@@ -64,56 +65,58 @@ impl Layer {
     /// Returns the gradient of `x` through this half alone.
     pub fn project_backward(
         &self,
-        Context { net, pass, rotation }: Context,
+        Context { policy, pass, rotation }: Context,
         (x, projected): (&Tensor, Projected),
         (d_queries, d_kv): (Option<Tensor>, Kv),
         grads: &mut Grads,
     ) -> Result<Tensor> {
-        let input = (&self.input_layernorm.forward(net, x)?, pass.dropout());
-        let mut dx = self.v_proj.backward(net, input, &d_kv.values, None, grads)?;
+        let input = (&self.input_layernorm.forward(policy, x)?, pass.dropout());
+        let mut dx = self.v_proj.backward(policy, input, &d_kv.values, None, grads)?;
         let paths = [(&self.q_proj, &self.q_norm, d_queries), (&self.k_proj, &self.k_norm, Some(d_kv.keys))];
         for ((projection, norm, gradient), raw) in paths.into_iter().zip(projected.unnormalized) {
             let Some(gradient) = gradient else { continue };
-            let mut gradient = net.kernels().rope(gradient, rotation, true)?;
+            let mut gradient = policy.kernels().rope(gradient, rotation, true)?;
             if let Some((norm, raw)) = norm.as_ref().zip(raw) {
-                gradient = norm.backward(net, &raw, gradient, grads)?;
+                gradient = norm.backward(policy, &raw, gradient, grads)?;
             }
-            dx = projection.backward(net, input, &gradient, Some(dx), grads)?;
+            dx = projection.backward(policy, input, &gradient, Some(dx), grads)?;
         }
-        self.input_layernorm.backward(net, x, dx, grads)
+        self.input_layernorm.backward(policy, x, dx, grads)
     }
 
     /// The second half up to its last projection, which the backward pass does not need repeated.
-    pub fn mix(&self, Context { net, pass, .. }: Context, x: &Tensor, attended: &Tensor) -> Result<Mixed> {
-        let [middle] = Linear::forward([&self.o_proj], net, (attended, pass.dropout()), Some(x))?;
-        let normalized = self.post_attention_layernorm.forward(net, &middle)?;
-        let [gate, up] = Linear::forward([&self.gate_proj, &self.up_proj], net, (&normalized, pass.dropout()), None)?;
+    pub fn mix(&self, Context { policy, pass, .. }: Context, x: &Tensor, attended: &Tensor) -> Result<Mixed> {
+        let [middle] = Linear::forward([&self.o_proj], policy, (attended, pass.dropout()), Some(x))?;
+        let normalized = self.post_attention_layernorm.forward(policy, &middle)?;
+        let [gate, up] =
+            Linear::forward([&self.gate_proj, &self.up_proj], policy, (&normalized, pass.dropout()), None)?;
         Ok(Mixed { middle, gate, up })
     }
 
-    pub fn output(&self, Context { net, pass, .. }: Context, mixed: &Mixed) -> Result<Tensor> {
-        let activated = net.kernels().swiglu(&mixed.gate, &mixed.up)?;
-        let [y] = Linear::forward([&self.down_proj], net, (&activated, pass.dropout()), Some(&mixed.middle))?;
+    pub fn output(&self, Context { policy, pass, .. }: Context, mixed: &Mixed) -> Result<Tensor> {
+        let activated = policy.kernels().swiglu(&mixed.gate, &mixed.up)?;
+        let [y] = Linear::forward([&self.down_proj], policy, (&activated, pass.dropout()), Some(&mixed.middle))?;
         Ok(y)
     }
 
     /// Returns the gradients of the residual stream before attention, and of `attended`.
     pub fn mix_backward(
         &self,
-        Context { net, pass, .. }: Context,
+        Context { policy, pass, .. }: Context,
         (attended, Mixed { middle, gate, up }): (&Tensor, Mixed),
         dy: Tensor,
         grads: &mut Grads,
     ) -> Result<(Tensor, Tensor)> {
-        let (kernels, dropout) = (net.kernels(), pass.dropout());
-        let d_activated = self.down_proj.backward(net, (&kernels.swiglu(&gate, &up)?, dropout), &dy, None, grads)?;
+        let (kernels, dropout) = (policy.kernels(), pass.dropout());
+        let d_activated = self.down_proj.backward(policy, (&kernels.swiglu(&gate, &up)?, dropout), &dy, None, grads)?;
         let (d_gate, d_up) = kernels.swiglu_backward(gate, up, &d_activated)?;
         drop(d_activated);
-        let input = (&self.post_attention_layernorm.forward(net, &middle)?, dropout);
-        let d_normalized = self.gate_proj.backward(net, input, &d_gate, None, grads)?;
-        let d_normalized = self.up_proj.backward(net, input, &d_up, Some(d_normalized), grads)?;
-        let d_middle = kernels.add(dy, &self.post_attention_layernorm.backward(net, &middle, d_normalized, grads)?)?;
-        let d_attended = self.o_proj.backward(net, (attended, dropout), &d_middle, None, grads)?;
+        let input = (&self.post_attention_layernorm.forward(policy, &middle)?, dropout);
+        let d_normalized = self.gate_proj.backward(policy, input, &d_gate, None, grads)?;
+        let d_normalized = self.up_proj.backward(policy, input, &d_up, Some(d_normalized), grads)?;
+        let d_middle =
+            kernels.add(dy, &self.post_attention_layernorm.backward(policy, &middle, d_normalized, grads)?)?;
+        let d_attended = self.o_proj.backward(policy, (attended, dropout), &d_middle, None, grads)?;
         Ok((d_middle, d_attended))
     }
 }

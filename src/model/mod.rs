@@ -17,7 +17,7 @@ mod trace;
 
 pub use build::{Blueprint, Mode, Storage};
 pub use cache::Cache;
-pub use decoder::{Decoder, Keep, Net, Pass};
+pub use decoder::{Decoder, Keep, Pass, Policy};
 pub use files::{Repository, TensorFiles, write_tensors};
 pub use params::{Grads, ParamInfo, Params};
 pub use scoring::{Family, Position, Scoring, head_rows, prompts_together};

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::{Blueprint, Mode, Params, Repository, TensorFiles, adapter, write_tensors};
 use crate::kernels::{Kernels, Precision};
-use crate::progress::{Progress, Unit};
 use crate::store::{write_file, write_json};
+use crate::system::progress::{Progress, Unit};
 
 pub const CONFIG_FILES: [&str; 2] = ["config.json", "generation_config.json"];
 pub const TOKENIZER_FILES: [&str; 4] =

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::decoder::{Goal, Keep, Net, Pass};
+use super::decoder::{Goal, Keep, Pass, Policy};
 use super::params::Grads;
 use super::trace::{Spot, Trace, Traced};
-use crate::kernels::{Slopes, TokenStats};
-use crate::seed::Seed;
+use crate::kernels::{TokenGrads, TokenStats};
+use crate::math::seed::Seed;
 
 /// The most logits that exist at once.
 const HEAD_VALUES: usize = 1 << 24;
@@ -56,15 +56,15 @@ pub fn prompts_together(batch_size: usize, group_size: usize) -> usize {
 }
 
 /// Is told each token's log-prob and entropy, and answers with the loss's derivatives by them.
-type Visit<'a> = &'a mut dyn FnMut(Position, &TokenStats) -> Slopes;
+type Visit<'a> = &'a mut dyn FnMut(Position, &TokenStats) -> TokenGrads;
 
-impl Net<'_> {
+impl Policy<'_> {
     /// By family, completion and token.
     pub fn token_stats(self, families: &[Family], scoring: Scoring) -> Result<Vec<Vec<Vec<TokenStats>>>> {
         let mut all: Vec<_> = families.iter().map(|family| vec![Vec::new(); family.completions.len()]).collect();
         let mut note = |at: Position, token: &TokenStats| {
             all[at.family][at.completion].push(*token);
-            Slopes::default()
+            TokenGrads::default()
         };
         self.score(families, scoring, &mut note, None)?;
         Ok(all)
@@ -151,7 +151,7 @@ impl Net<'_> {
             let logits = self.head().forward(self, &chunk)?;
             let tokens: Vec<u32> = targets.iter().map(|(_, token)| *token).collect();
             let stats = self.kernels().token_stats(&logits, &tokens, temperature)?;
-            let slopes: Vec<Slopes> = targets.iter().zip(&stats).map(|((at, _), row)| visit(*at, row)).collect();
+            let slopes: Vec<TokenGrads> = targets.iter().zip(&stats).map(|((at, _), row)| visit(*at, row)).collect();
             if let Some(grads) = &mut grads {
                 let d_logits = self.kernels().logits_backward(logits, &stats, &slopes, temperature)?;
                 d_chunks.push(self.head().backward(self, &chunk, &d_logits, None, grads)?);

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::*;
 use crate::config::{Lora, Quantization};
 use crate::kernels::{self, Precision};
-use crate::progress::{Progress, Silent};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
+use crate::system::progress::{Progress, Silent};
 
 fn random(name: &str, shape: &[usize], bound: f32) -> Tensor {
     Tensor::from_vec(Seed::new(0).of(name).spread(shape.iter().product(), bound), shape, &Device::Cpu).unwrap()
@@ -34,7 +34,7 @@ fn load(family: &str, mode: Mode, kernels: Arc<dyn kernels::Kernels>) -> (Decode
 }
 
 /// A weighted sum of log-probs, and its gradient.
-fn differentiate(net: Net) -> (f64, Grads) {
+fn differentiate(policy: Policy) -> (f64, Grads) {
     let families = [
         Family {
             prompt: &[3, 1, 4, 1, 5],
@@ -44,14 +44,14 @@ fn differentiate(net: Net) -> (f64, Grads) {
         },
         Family { prompt: &[7], completions: vec![&[20, 0]], dropout: Some(Seed::new(2)), rollout: None },
     ];
-    let (mut loss, mut grads) = (0.0, Grads::zero(net.params));
+    let (mut loss, mut grads) = (0.0, Grads::zero(policy.params));
     let mut visit = |at: Position, token: &crate::kernels::TokenStats| {
         let slope = 0.7 - (at.family + at.completion + at.token) as f32 / 3.0;
         loss += f64::from(slope * token.logprob + 0.5 * token.entropy);
-        crate::kernels::Slopes { logprob: slope, entropy: 0.5 }
+        crate::kernels::TokenGrads { logprob: slope, entropy: 0.5 }
     };
     let scoring = Scoring { temperature: 0.9, micro_batch_size: 2, group_size: 3, checkpointing: false };
-    net.backpropagate(&families, scoring, &mut visit, &mut grads).unwrap();
+    policy.backpropagate(&families, scoring, &mut visit, &mut grads).unwrap();
     (loss, grads)
 }
 
@@ -62,13 +62,13 @@ fn every_gradient_matches_finite_differences() {
     for (family, mode) in [("llama", Mode::Full), ("qwen2", Mode::Full), ("qwen3", Mode::Full), ("qwen3", lora)] {
         for kernels in kernels::available() {
             let (decoder, params, layout) = load(family, mode.clone(), kernels);
-            let (_, grads) = differentiate(Net { decoder: &decoder, params: &params });
+            let (_, grads) = differentiate(Policy { decoder: &decoder, params: &params });
             for (index, (info, grad)) in layout.iter().zip(grads.0).enumerate() {
                 let direction = random("direction", &info.shape, 1.0);
                 let [ahead, behind] = [STEP, -STEP].map(|step| {
                     let mut moved = Params(params.0.clone());
                     moved.0[index] = (&params.0[index] + (&direction * step).unwrap()).unwrap();
-                    differentiate(Net { decoder: &decoder, params: &moved }).0
+                    differentiate(Policy { decoder: &decoder, params: &moved }).0
                 });
                 let ours =
                     f64::from((grad.unwrap() * direction).unwrap().sum_all().unwrap().to_scalar::<f32>().unwrap());

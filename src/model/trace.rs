@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::decoder::{Activations, Net};
+use super::decoder::{Activations, Policy};
 use super::layer::{Mixed, Projected};
 use crate::kernels::{Attended, Kv, Precision, Segment};
 
@@ -27,13 +27,13 @@ pub(super) struct Shelf {
 }
 
 impl Shelf {
-    fn new<'t>(net: Net, parts: impl Iterator<Item = &'t Tensor>, dtype: DType) -> Result<Self> {
+    fn new<'t>(policy: Policy, parts: impl Iterator<Item = &'t Tensor>, dtype: DType) -> Result<Self> {
         let (parts, mut columns, mut start) = (Vec::from_iter(parts), Vec::new(), 0);
         for part in &parts {
             columns.push(start..start + part.dim(1)?);
             start += part.dim(1)?;
         }
-        Ok(Self { tensor: net.kernels().stow(&parts, dtype)?, columns })
+        Ok(Self { tensor: policy.kernels().stow(&parts, dtype)?, columns })
     }
 }
 
@@ -44,14 +44,14 @@ pub(super) struct Stowed {
 }
 
 impl Stowed {
-    pub fn new(net: Net, x: &Tensor, Activations { projected, second_half }: &Activations) -> Result<Self> {
+    pub fn new(policy: Policy, x: &Tensor, Activations { projected, second_half }: &Activations) -> Result<Self> {
         let exact = [&projected.kv.keys, &projected.kv.values, &projected.queries];
-        let exact = exact.into_iter().chain(second_half.iter().map(|(attended, _)| &attended.log_sums));
+        let exact = exact.into_iter().chain(second_half.iter().map(|(attended, _)| &attended.logsumexp));
         let later =
             second_half.iter().flat_map(|(attended, mixed)| [&attended.output, &mixed.middle, &mixed.gate, &mixed.up]);
         let rounded = [x].into_iter().chain(projected.unnormalized.iter().flatten()).chain(later);
-        let dtype = if net.decoder.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
-        Ok(Self { exact: Shelf::new(net, exact, DType::F32)?, rounded: Shelf::new(net, rounded, dtype)? })
+        let dtype = if policy.decoder.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
+        Ok(Self { exact: Shelf::new(policy, exact, DType::F32)?, rounded: Shelf::new(policy, rounded, dtype)? })
     }
 }
 
@@ -95,36 +95,36 @@ pub(super) struct Traced<'a> {
 }
 
 impl Traced<'_> {
-    pub fn hidden(&self, net: Net) -> Result<Tensor> {
+    pub fn hidden(&self, policy: Policy) -> Result<Tensor> {
         let rows = Vec::from_iter(self.spots.iter().map(|spot| (&self.trace.passes[spot.pass].1, spot.row)));
-        net.kernels().fetch(&rows, 0..net.decoder.shape.hidden_size)
+        policy.kernels().fetch(&rows, 0..policy.decoder.shape.hidden_size)
     }
 
-    pub fn kv(&self, net: Net, layer: usize) -> Result<Kv> {
-        let mut exact = self.parts(net, layer, |stowed| &stowed.exact);
+    pub fn kv(&self, policy: Policy, layer: usize) -> Result<Kv> {
+        let mut exact = self.parts(policy, layer, |stowed| &stowed.exact);
         Ok(Kv { keys: exact()?, values: exact()? })
     }
 
     /// The layer's input, and what it made of it.
-    pub fn layer(&self, net: Net, layer: usize, has_second_half: bool) -> Result<(Tensor, Activations)> {
-        let mut exact = self.parts(net, layer, |stowed| &stowed.exact);
-        let mut rounded = self.parts(net, layer, |stowed| &stowed.rounded);
+    pub fn layer(&self, policy: Policy, layer: usize, has_second_half: bool) -> Result<(Tensor, Activations)> {
+        let mut exact = self.parts(policy, layer, |stowed| &stowed.exact);
+        let mut rounded = self.parts(policy, layer, |stowed| &stowed.rounded);
         let (x, kv, queries) = (rounded()?, Kv { keys: exact()?, values: exact()? }, exact()?);
-        let has_norms = net.decoder.shape.normalizes_heads();
+        let has_norms = policy.decoder.shape.normalizes_heads();
         let unnormalized = if has_norms { [Some(rounded()?), Some(rounded()?)] } else { [None, None] };
         let mut second_half = None;
         if has_second_half {
-            let attended = Attended { output: rounded()?, log_sums: exact()? };
+            let attended = Attended { output: rounded()?, logsumexp: exact()? };
             second_half = Some((attended, Mixed { middle: rounded()?, gate: rounded()?, up: rounded()? }));
         }
         Ok((x, Activations { projected: Projected { queries, kv, unnormalized }, second_half }))
     }
 
     /// Each call fetches the next part of a shelf.
-    fn parts(&self, net: Net, layer: usize, pick: fn(&Stowed) -> &Shelf) -> impl FnMut() -> Result<Tensor> {
+    fn parts(&self, policy: Policy, layer: usize, pick: fn(&Stowed) -> &Shelf) -> impl FnMut() -> Result<Tensor> {
         let shelf = |spot: &Spot| pick(&self.trace.passes[spot.pass].0[layer]);
         let rows = Vec::from_iter(self.spots.iter().map(|spot| (&shelf(spot).tensor, spot.row)));
         let mut columns = shelf(&self.spots[0]).columns.iter().cloned();
-        move || net.kernels().fetch(&rows, columns.next().expect("parts are fetched as they were stowed"))
+        move || policy.kernels().fetch(&rows, columns.next().expect("parts are fetched as they were stowed"))
     }
 }

@@ -16,8 +16,8 @@ use self::socket::Pool;
 use crate::config::{Server, Transport};
 use crate::data::{Data, Fields, excerpt};
 use crate::error::{Outage, Refusal, refusal};
-use crate::progress::Progress;
-use crate::secrets;
+use crate::system::progress::Progress;
+use crate::system::secrets;
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const MAX_QUOTED_CHARS: usize = 500;
@@ -248,7 +248,7 @@ impl Client {
 fn pause(length: Duration) -> Result<()> {
     let started = Instant::now();
     while started.elapsed() < length {
-        crate::interrupt::check()?;
+        crate::system::interrupt::check()?;
         std::thread::sleep(FIRST_PAUSE / 10);
     }
     Ok(())

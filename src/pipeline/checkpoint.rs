@@ -10,9 +10,9 @@ use super::Started;
 use crate::config::Which;
 use crate::error::{Refusal, quoted_list, refusal};
 use crate::plan::Plan;
-use crate::progress::Progress;
 use crate::store::{self, FORMAT_VERSION, LogLengths, RunDir, RunFiles, Status, SuiteResult, SuiteSummary, Summary};
-use crate::train::{Carried, CheatWatch, Trainer, Watch};
+use crate::system::progress::Progress;
+use crate::train::{Carried, CheatMonitor, LearningMonitor, Trainer};
 
 const STATE_FILE: &str = "state.json";
 const BEST_FOLDER: &str = "best";
@@ -28,9 +28,9 @@ pub struct State {
     /// Evaluations in this phase since the best one.
     pub stale_evaluations: usize,
     pub carried: Carried,
-    pub watch: Watch,
+    pub watch: LearningMonitor,
     #[serde(default)]
-    pub cheats: CheatWatch,
+    pub cheats: CheatMonitor,
     /// The checkpoint was saved only because of the time, and the next one replaces it.
     #[serde(default)]
     pub is_timed: bool,
@@ -64,8 +64,8 @@ impl State {
             latest: BTreeMap::new(),
             stale_evaluations: 0,
             carried: Carried::default(),
-            watch: Watch::default(),
-            cheats: CheatWatch::default(),
+            watch: LearningMonitor::default(),
+            cheats: CheatMonitor::default(),
             is_timed: false,
         }
     }

@@ -24,7 +24,7 @@ fn copy_records(from: &RunFiles, to: &RunFiles, place: &Path) -> Result<()> {
 }
 
 /// Keeps the weights, results and checkpoints that a resume from `state` would remove. Returns where, if there are any.
-pub fn keep(files: &RunFiles, state: &State, (goes_back, total_steps): (bool, usize)) -> Result<Option<PathBuf>> {
+pub fn keep(files: &RunFiles, state: &State, goes_back: bool, total_steps: usize) -> Result<Option<PathBuf>> {
     let (restored, summary) = (state.summary.steps, RunFiles::read::<Summary>(&files.summary()).ok());
     let reached = summary.as_ref().map(|summary| summary.steps).max(files.checkpoints().last().copied()).unwrap_or(0);
     let best_step = summary.iter().flat_map(|summary| summary.suites.values()).find_map(|suite| suite.best.as_ref());

@@ -11,9 +11,9 @@ use crate::error::refusal;
 use crate::model::save::{Merge, TOKENIZER_FILES, copy_files, write_stop_tokens};
 use crate::model::{Mode, Repository, TensorFiles, adapter};
 use crate::plan::{ModelPlan, Purpose, Record, TRAINED_ON, open_run};
-use crate::progress::Progress;
 use crate::report::ModelCard;
 use crate::store::{self, RunFiles, Summary};
+use crate::system::progress::Progress;
 
 pub struct ExportOptions {
     pub merge: bool,
@@ -45,7 +45,7 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
     let card = ModelCard { experiment: &loaded.experiment, summary: &summary, contents, is_whole }.render()?;
     store::publish_folder(&out, |folder| {
         if options.merge {
-            merge(loaded.clone(), &record, (&weights, is_adapter), options.bf16, folder, progress)?;
+            merge(loaded.clone(), &record, &weights, is_adapter, options.bf16, folder, progress)?;
             // The base's tokenizer may have changed since the run loaded it.
             TOKENIZER_FILES.iter().for_each(|name| drop(std::fs::remove_file(folder.join(name))));
             copy_files(&Repository::folder(&weights), &[&TOKENIZER_FILES[..], &[TRAINED_ON]].concat(), folder)?;
@@ -78,7 +78,8 @@ fn verify(folder: &Path) -> Result<()> {
 fn merge(
     mut loaded: Loaded,
     record: &Record,
-    (weights, is_adapter): (&Path, bool),
+    weights: &Path,
+    is_adapter: bool,
     bf16: bool,
     folder: &Path,
     progress: &Progress,
@@ -89,13 +90,14 @@ fn merge(
         (model.device, model.dtype, model.kernels) = (Device::Cpu, Dtype::F32, KernelChoice::Auto);
     }
     let ModelPlan { repository, blueprint, adapter, compute } =
-        ModelPlan::new(&mut loaded, (Purpose::Evaluate, false), &mut Vec::new(), progress)?;
+        ModelPlan::new(&mut loaded, Purpose::Evaluate, false, &mut Vec::new(), progress)?;
+    let kernels = compute.open(blueprint.shape.head_dim)?;
     let merge = Merge {
         blueprint: &blueprint,
         base: &repository,
         files: &TensorFiles::of_model(&repository)?,
-        adapter: &adapter.map(|saved| saved.read(compute.kernels.device())).transpose()?.unwrap_or_default(),
-        kernels: &*compute.kernels,
+        adapter: &adapter.map(|saved| saved.read(kernels.device())).transpose()?.unwrap_or_default(),
+        kernels: &*kernels,
         dtype: if bf16 { DType::BF16 } else { DType::F32 },
     };
     let fingerprint = merge.write(folder, progress)?;

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Started, to_evaluate};
-use crate::batches::Batches;
+use super::{Job, Started, to_evaluate};
 use crate::config::{Environment, Eval, Overrides, Source, SourceOptions, Split, Suite};
-use crate::model::{Net, prompts_together};
-use crate::plan::{Options, Plan, Purpose};
-use crate::progress::{Progress, Unit};
+use crate::model::{Policy, prompts_together};
+use crate::plan::{Options, Purpose};
+use crate::rollout::OomBackoff;
+use crate::system::progress::{Progress, Unit};
 
 pub struct Generation {
     pub tasks: PathBuf,
@@ -20,7 +20,7 @@ pub struct Generation {
 }
 
 /// `target` is what `runner eval` takes.
-pub fn plan_generation(target: &Path, overrides: &Overrides, asked: Generation, progress: &Progress) -> Result<Plan> {
+pub fn plan_generation(target: &Path, overrides: &Overrides, asked: Generation, progress: &Progress) -> Result<Job> {
     let (mut loaded, record) = to_evaluate(target, overrides)?;
     let experiment = &mut loaded.experiment;
     let is_on_hub = asked.tasks.starts_with(crate::config::HUB_PREFIX);
@@ -42,22 +42,24 @@ pub fn plan_generation(target: &Path, overrides: &Overrides, asked: Generation, 
     (experiment.sft, experiment.grpo, experiment.curriculum, experiment.env) = (None, None, None, Environment::None);
     (experiment.reward, experiment.check, experiment.log) = Default::default();
     experiment.prompt.iter_mut().for_each(|prompt| prompt.feedback = None);
-    let mut plan = Plan::new(loaded, Options::new(Purpose::Generate), progress)?.open_device()?;
-    plan.expected_weights = record.map(|record| record.fingerprints).unwrap_or_default();
-    Ok(plan)
+    let mut job = Job::new(loaded, Options::new(Purpose::Generate), progress)?;
+    job.plan.expected_weights = record.map(|record| record.fingerprints).unwrap_or_default();
+    Ok(job)
 }
 
 /// Gives `print` a JSON line for each answer, in the tasks' order, as soon as its batch is done.
-pub fn generate(plan: &Plan, mut print: impl FnMut(&str) -> Result<()>, progress: &Progress) -> Result<()> {
-    let (Started { decoder, params, .. }, suite) = (Started::new(plan, Path::new("."), progress)?, &plan.suites[0]);
-    let batches = Batches::default();
-    let player = super::run::player(plan, &batches, 0);
+pub fn generate(job: &Job, mut print: impl FnMut(&str) -> Result<()>, progress: &Progress) -> Result<()> {
+    let plan = &job.plan;
+    let (Started { decoder, params, .. }, suite) = (Started::new(job, Path::new("."), progress)?, &plan.suites[0]);
+    let backoff = OomBackoff::default();
+    let rollouts = job.rollouts(&backoff, 0);
     let examples =
         Vec::from_iter(suite.examples.iter().map(|example| (example, plan.seed().of("eval").of(&example.task.id))));
     progress.begin("generate", Unit::Tasks, 0, examples.len() as u64);
-    let size = 4 * prompts_together(player.batch_size, suite.decoding.group_size);
+    let size = 4 * prompts_together(rollouts.batch_size, suite.decoding.group_size);
     for (index, batch) in examples.chunks(size).enumerate() {
-        let (episodes, _) = player.play(Net { decoder: &decoder, params: &params }, batch, suite.decoding, 1, None)?;
+        let (episodes, _) =
+            rollouts.play(Policy { decoder: &decoder, params: &params }, batch, suite.decoding, 1, None)?;
         for episode in &episodes {
             let (task, turn) = (&episode.example.task, &episode.turns[0]);
             let answer = turn.verdict.scope(task).values.get_attr("answer")?;

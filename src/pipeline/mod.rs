@@ -5,6 +5,7 @@ mod earlier;
 mod evaluate;
 mod export;
 mod generate;
+mod job;
 mod push;
 mod resume;
 mod run;
@@ -18,17 +19,18 @@ use self::checkpoint::State;
 pub use self::evaluate::to_evaluate;
 pub use self::export::{ExportOptions, export};
 pub use self::generate::{Generation, generate, plan_generation};
+pub use self::job::Job;
 pub use self::push::{check_push, push};
 pub use self::resume::{Resume, is_free, resume};
 use self::run::Run;
-use crate::allocator::{FreedMemory, handle_freed_memory};
-use crate::batches::is_out_of_memory;
 use crate::error::OutOfMemory;
 use crate::model::{Decoder, Mode, Params, TensorFiles, adapter, save};
 use crate::plan::{Plan, Record, Trained};
-use crate::progress::Progress;
+use crate::rollout::is_out_of_memory;
 use crate::sandbox::Sandbox;
 use crate::store::{Phase, RunDir, RunFiles, Summary, write_file, write_json};
+use crate::system::allocator::{FreedMemory, handle_freed_memory};
+use crate::system::progress::Progress;
 use crate::track::Trackers;
 
 /// How a run ended. A failure after its directory exists is in the summary, and is not an `Err`.
@@ -46,15 +48,15 @@ struct Started {
 }
 
 impl Started {
-    fn new(plan: &Plan, directory: &Path, progress: &Progress) -> Result<Self> {
+    fn new(Job { plan, scorer, kernels }: &Job, directory: &Path, progress: &Progress) -> Result<Self> {
         crate::track::check(&plan.experiment().log.report_to)?;
         push::prepare(plan, directory)?;
-        plan.judge.start()?;
-        plan.judge.check_hidden(directory)?;
+        scorer.start()?;
+        scorer.check_hidden(directory)?;
         let files = TensorFiles::of_model(&plan.model.repository)?;
         handle_freed_memory(FreedMemory::Return);
-        let (kernels, device) = (plan.model.compute.kernels.clone(), plan.model.compute.kernels.device());
-        let model = plan.model.blueprint.load(&files, kernels, progress).map_err(|error| {
+        let device = kernels.device();
+        let model = plan.model.blueprint.load(&files, kernels.clone(), progress).map_err(|error| {
             if is_out_of_memory(&error) { OutOfMemory("while the model was loading".into()).into() } else { error }
         })?;
         let changing_bytes = plan.estimate.peak_memory_bytes.saturating_sub(plan.estimate.weights_bytes);
@@ -72,7 +74,7 @@ impl Started {
         };
         resume::check_weights(plan, &fingerprints, &plan.expected_weights)?;
         let tasks = Vec::from_iter(plan.training_examples.iter().map(|example| &*example.task));
-        let trained = plan.inherited.clone().with(&tasks, &plan.judge)?;
+        let trained = plan.inherited.clone().with(&tasks, scorer)?;
         Ok(Self { decoder: model.decoder, params, fingerprints, trained })
     }
 
@@ -84,13 +86,14 @@ impl Started {
     }
 
     /// Writes `experiment.toml`, and then `plan.json`, which resuming compares it with.
-    fn describe(&self, plan: &Plan, files: &RunFiles, changes: Vec<String>) -> Result<()> {
+    fn describe(&self, Job { plan, scorer, kernels }: &Job, files: &RunFiles, changes: Vec<String>) -> Result<()> {
         let directory = Some(std::path::absolute(&files.root)?);
         let mut record = Record { directory, changes, fingerprints: self.fingerprints.clone(), ..plan.record()? };
         record.details.insert(
             "sandbox".into(),
-            serde_json::to_value(plan.judge.services.sandbox_if_started().as_deref().map(Sandbox::layers))?,
+            serde_json::to_value(scorer.executor.services.sandbox_if_started().as_deref().map(Sandbox::layers))?,
         );
+        record.details.insert("kernel_fallbacks".into(), serde_json::to_value(kernels.fallbacks())?);
         write_file(&files.experiment(), toml::to_string(plan.experiment())?.as_bytes())?;
         write_json(&files.plan(), &record)
     }
@@ -102,14 +105,14 @@ fn start_trackers(plan: &Plan, directory: &RunDir) -> Trackers {
 }
 
 /// Runs the plan in a new directory: `out`, or else one under `runs/`.
-pub fn start(plan: &Plan, out: Option<&Path>, progress: &Progress) -> Result<Finished> {
-    let files = out.map(RunFiles::new);
+pub fn start(job: &Job, out: Option<&Path>, progress: &Progress) -> Result<Finished> {
+    let (plan, files) = (&job.plan, out.map(RunFiles::new));
     files.iter().try_for_each(RunFiles::ensure_unused)?;
-    let started = Started::new(plan, out.unwrap_or(Path::new("runs")), progress)?;
-    crate::interrupt::listen()?;
+    let started = Started::new(job, out.unwrap_or(Path::new("runs")), progress)?;
+    crate::system::interrupt::listen()?;
     let directory = files.map_or_else(|| RunDir::claim_default(&plan.experiment().name), RunDir::claim)?;
-    started.describe(plan, &directory.files, Vec::new())?;
-    Run::new(plan, started, directory, State::new(plan), progress).finish(None)
+    started.describe(job, &directory.files, Vec::new())?;
+    Run::new(job, started, directory, State::new(plan), progress).finish(None)
 }
 
 #[cfg(test)]

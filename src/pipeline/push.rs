@@ -10,8 +10,8 @@ use crate::config::{Export, Overrides, Which};
 use crate::error::{Refusal, refusal};
 use crate::hub::{self, Destination};
 use crate::plan::{Plan, Purpose, open_run};
-use crate::progress::Progress;
 use crate::store::{self, RunFiles};
+use crate::system::progress::Progress;
 
 /// The only files that go out.
 const SENT: [&str; 11] = [

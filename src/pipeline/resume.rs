@@ -8,14 +8,14 @@ use serde_json::Value;
 
 use super::checkpoint::{self, State};
 use super::run::Run;
-use super::{Finished, Started, earlier};
+use super::{Finished, Job, Started, earlier};
 use crate::config::{Experiment, leaves, matches_key, spelling};
 use crate::error::{Refusal, refusal};
 use crate::model::Mode;
 use crate::model::save::TOKENIZER_FILES;
 use crate::plan::{Plan, Record, scripts};
-use crate::progress::Progress;
 use crate::store::{RunDir, RunFiles, Status, Summary};
+use crate::system::progress::Progress;
 use crate::track::Trackers;
 use crate::train::Trainer;
 
@@ -75,8 +75,8 @@ pub struct Resume {
     pub accept_changes: bool,
 }
 
-pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progress) -> Result<Finished> {
-    let Resume { from, out, accept_changes } = options;
+pub fn resume(job: &Job, files: RunFiles, options: &Resume, progress: &Progress) -> Result<Finished> {
+    let (plan, Resume { from, out, accept_changes }) = (&job.plan, options);
     out.iter().try_for_each(|out| RunFiles::new(out).ensure_unused())?;
     let locked = out.is_none().then(|| RunDir::lock(files.clone())).transpose()?;
     let record: Record = RunFiles::read(&files.plan())?;
@@ -96,7 +96,7 @@ pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progres
     let mut state = checkpoint.as_deref().map_or_else(|| Ok(State::new(plan)), State::read)?;
     files.check_logs(state.logs)?;
 
-    let mut started = Started::new(plan, out.as_ref().unwrap_or(&files.root), progress)?;
+    let mut started = Started::new(job, out.as_ref().unwrap_or(&files.root), progress)?;
     check_weights(plan, &started.fingerprints, &record.fingerprints)?;
     check_weights(plan, &record.fingerprints, &started.fingerprints)?;
     let mut trainer = None;
@@ -107,14 +107,14 @@ pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progres
             // Two copies of a whole model need not fit.
             started.params.0.clear();
         }
-        started.params = plan.model.blueprint.restore(folder, plan.model.compute.kernels.device())?;
-        trainer = Some(Trainer::new(plan, phase, &started.params, Some(folder))?);
+        started.params = plan.model.blueprint.restore(folder, job.kernels.device())?;
+        trainer = Some(Trainer::new(plan, phase, job.kernels.device(), &started.params, Some(folder))?);
     }
-    crate::interrupt::listen()?;
+    crate::system::interrupt::listen()?;
     let steps = state.summary.steps;
     let directory = match (locked, out) {
         (Some(directory), _) => {
-            let kept = earlier::keep(&files, &state, (from.is_some(), plan.total_steps()))?;
+            let kept = earlier::keep(&files, &state, from.is_some(), plan.total_steps())?;
             kept.iter().for_each(|folder| {
                 progress.note(&format!("the earlier weights and results are kept in {}", folder.display()))
             });
@@ -133,9 +133,9 @@ pub fn resume(plan: &Plan, files: RunFiles, options: &Resume, progress: &Progres
             state.summary.warnings.push(warning);
         }
     }
-    started.describe(plan, &directory.files, changes)?;
+    started.describe(job, &directory.files, changes)?;
     progress.note(&format!("resuming after {steps} steps"));
-    Run::new(plan, started, directory, state, progress).finish(trainer)
+    Run::new(job, started, directory, state, progress).finish(trainer)
 }
 
 fn is_finished(summary: &Summary, plan: &Plan, record: &Record) -> bool {

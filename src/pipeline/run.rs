@@ -7,18 +7,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::checkpoint::{self, State};
-use super::{Finished, Started};
-use crate::batches::Batches;
+use super::{Finished, Job, Started};
 use crate::config::{Which, spelling};
 use crate::error::Interrupted;
 use crate::eval::evaluate;
-use crate::judge::Clock;
-use crate::model::Net;
-use crate::plan::{Method, PhasePlan, Plan, Purpose};
-use crate::progress::{Progress, Unit};
-use crate::rollout::{Episode, Player};
-use crate::secrets::hide;
+use crate::model::Policy;
+use crate::plan::{Method, PhasePlan, Plan, Purpose, fallback_warnings};
+use crate::rollout::Episode;
+use crate::rollout::OomBackoff;
 use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, Status, SuiteResult};
+use crate::system::progress::{Progress, Unit};
+use crate::system::secrets::hide;
 use crate::track::Trackers;
 use crate::train::{Trainer, unrewarded};
 
@@ -26,34 +25,19 @@ use crate::train::{Trainer, unrewarded};
 const MOST_UNSAVED: Duration = Duration::from_secs(300);
 
 pub struct Run<'a> {
+    job: &'a Job,
     plan: &'a Plan,
     started: Started,
     directory: RunDir,
     state: State,
     progress: &'a Progress,
-    batches: Batches,
+    backoff: OomBackoff,
     /// When `summary.elapsed_secs` was last brought up to date.
     clock: Instant,
     last_saved: Instant,
     /// The logs hold a part of a step or an evaluation, and so fit no checkpoint.
     is_recording: bool,
     trackers: Trackers,
-}
-
-/// For after `steps` updates of the whole run.
-pub(super) fn player<'a>(plan: &'a Plan, batches: &'a Batches, steps: usize) -> Player<'a> {
-    let clock = plan.phases.iter().rfind(|phase| phase.start <= steps).map(|phase| Clock {
-        global_step: steps - phase.start,
-        max_steps: phase.steps,
-        epoch: plan.epoch(phase, steps - phase.start),
-    });
-    Player {
-        tokenizer: &plan.tokenizer,
-        judge: &plan.judge,
-        batch_size: plan.rollout_batch_size,
-        batches,
-        clock: clock.unwrap_or_default(),
-    }
 }
 
 /// The value of `<suite>.<figure>`.
@@ -63,15 +47,16 @@ fn figure(results: &BTreeMap<String, SuiteResult>, metric: &str) -> Option<f64> 
 }
 
 impl<'a> Run<'a> {
-    pub fn new(plan: &'a Plan, started: Started, directory: RunDir, state: State, progress: &'a Progress) -> Self {
-        let trackers = super::start_trackers(plan, &directory);
+    pub fn new(job: &'a Job, started: Started, directory: RunDir, state: State, progress: &'a Progress) -> Self {
+        let trackers = super::start_trackers(&job.plan, &directory);
         Self {
-            plan,
+            job,
+            plan: &job.plan,
             started,
             directory,
             state,
             progress,
-            batches: Batches::default(),
+            backoff: OomBackoff::default(),
             clock: Instant::now(),
             last_saved: Instant::now(),
             is_recording: false,
@@ -82,7 +67,7 @@ impl<'a> Run<'a> {
     /// Runs to the end, however it ends. `trainer` is one restored from a checkpoint, for the phase of the last update.
     pub fn finish(mut self, trainer: Option<Trainer<'a>>) -> Result<Finished> {
         self.progress.note(&format!("writing to {}", self.directory.files.root.display()));
-        self.plan.warnings.iter().cloned().chain(self.plan.judge.warning()).for_each(|warning| self.warn(warning));
+        self.plan.warnings.iter().cloned().chain(self.job.scorer.warning()).for_each(|warning| self.warn(warning));
         let result = self.write_summary().and_then(|()| self.run_phases(trainer));
         let result = result.and_then(|status| {
             self.write_summary()?;
@@ -127,8 +112,10 @@ impl<'a> Run<'a> {
             if self.steps() > phase.end() {
                 continue;
             }
-            let mut trainer =
-                restored.take().map_or_else(|| Trainer::new(self.plan, phase, &self.started.params, None), Ok)?;
+            let mut trainer = restored.take().map_or_else(
+                || Trainer::new(self.plan, phase, self.job.kernels.device(), &self.started.params, None),
+                Ok,
+            )?;
             status = match self.run_phase(phase, &mut trainer) {
                 Err(error) if trainer.is_sound() && !self.is_recording => {
                     let saved = self.save_checkpoint(phase, &trainer, false);
@@ -187,7 +174,7 @@ impl<'a> Run<'a> {
     }
 
     fn step(&mut self, phase: &PhasePlan, trainer: &mut Trainer, number: usize) -> Result<()> {
-        let (plan, player) = (self.plan, player(self.plan, &self.batches, self.steps()));
+        let (plan, rollouts) = (self.plan, self.job.rollouts(&self.backoff, self.steps()));
         let cursor = trainer.cursor(&self.state.carried, number - 1);
         let stage = plan.stage(phase, &cursor).map(|stage| stage.name.as_str());
         stage
@@ -195,7 +182,7 @@ impl<'a> Run<'a> {
             .filter(|_| cursor.since + 1 == number)
             .for_each(|name| self.progress.note(&format!("stage `{name}` begins")));
         let Started { decoder, params, .. } = &mut self.started;
-        let (metrics, episodes) = trainer.step(number, (decoder, player), params, &mut self.state.carried)?;
+        let (metrics, episodes) = trainer.step(number, decoder, rollouts, params, &mut self.state.carried)?;
         self.is_recording = true;
         self.state.summary.steps += 1;
         let shown = if phase.phase() == Phase::Grpo { "reward" } else { "loss" };
@@ -228,7 +215,8 @@ impl<'a> Run<'a> {
         }
         let token_ids = self.plan.experiment().log.token_ids;
         // An evaluated task's prompt is logged once, for the report.
-        let prompter = self.plan.judge.prompter.as_ref().filter(|_| label.phase == Phase::Eval && label.step == 0);
+        let prompter =
+            self.job.scorer.executor.prompter.as_ref().filter(|_| label.phase == Phase::Eval && label.step == 0);
         let mut rows = Vec::new();
         for (index, episode) in episodes.iter().enumerate() {
             let is_first = index == 0 || episodes[index - 1].group != episode.group;
@@ -251,7 +239,8 @@ impl<'a> Run<'a> {
             evaluate(
                 suite,
                 step,
-                (Net { decoder, params }, player(plan, &self.batches, step)),
+                Policy { decoder, params },
+                self.job.rollouts(&self.backoff, step),
                 plan.seed(),
                 self.progress,
             )
@@ -342,13 +331,13 @@ impl<'a> Run<'a> {
     }
 
     fn write_summary(&mut self) -> Result<()> {
-        let of_the_device = [self.plan.model.compute.warnings(), self.batches.take_warnings()];
+        let of_the_device = [fallback_warnings(&*self.job.kernels), self.backoff.take_warnings()];
         of_the_device.concat().into_iter().for_each(|warning| self.warn(warning));
         self.directory.claim.check()?;
         self.trackers.warnings().into_iter().for_each(|warning| self.warn(warning));
         let summary = &mut self.state.summary;
         summary.elapsed_secs += std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
-        summary.peak_memory_bytes = summary.peak_memory_bytes.max(crate::machine::peak_memory_bytes());
+        summary.peak_memory_bytes = summary.peak_memory_bytes.max(crate::system::machine::peak_memory_bytes());
         summary.peak_gpu_memory_bytes =
             summary.peak_gpu_memory_bytes.max(self.started.decoder.kernels.peak_gpu_memory_bytes());
         summary.estimated_memory_bytes = Some(self.plan.estimate.peak_memory_bytes as u64);

@@ -11,11 +11,11 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::config::{self, Overrides, Which};
-use crate::kernels::gpu::Gpu;
+use crate::kernels::gpu::GpuKernels;
 use crate::kernels::gpu::emulator::Emulator;
 use crate::plan::{Options, Purpose};
-use crate::progress::Silent;
 use crate::store::Status;
+use crate::system::progress::Silent;
 
 const EXPERIMENT: &str = r#"
 model = { name = "./model", device = "cpu", kernels = "portable", dtype = "f32" }
@@ -59,28 +59,27 @@ impl Lab {
     }
 
     /// A setting with no value is unset.
-    fn plan(&self, settings: &[&str], gpu: Option<Gpu>) -> Plan {
+    fn plan(&self, settings: &[&str], gpu: Option<GpuKernels>) -> Job {
         let (set, unset) =
             settings.iter().map(|setting| setting.to_string()).partition(|setting| setting.contains('='));
         let loaded = config::load(&self.0.path().join("e.toml"), &Overrides { set, unset, ..Overrides::default() });
-        let mut plan =
-            Plan::new(loaded.unwrap(), Options::new(Purpose::Train), &(Arc::new(Silent) as Progress)).unwrap();
-        if let Some(gpu) = gpu {
-            plan.model.compute.kernels = Arc::new(gpu);
-        }
-        plan.open_device().unwrap()
+        let job = Job::new(loaded.unwrap(), Options::new(Purpose::Train), &(Arc::new(Silent) as Progress)).unwrap();
+        Job { kernels: gpu.map_or(job.kernels, |gpu| Arc::new(gpu)), ..job }
     }
 
     fn run(&self, name: &str, settings: &[&str], emulator: Option<&Emulator>) -> Ran {
-        self.carry_out(name, &self.plan(settings, emulator.map(|emulator| Gpu::unchecked(emulator.clone()).unwrap())))
+        self.carry_out(
+            name,
+            &self.plan(settings, emulator.map(|emulator| GpuKernels::unchecked(emulator.clone()).unwrap())),
+        )
     }
 
-    fn carry_out(&self, name: &str, plan: &Plan) -> Ran {
+    fn carry_out(&self, name: &str, job: &Job) -> Ran {
         let (files, progress): (_, Progress) = (RunFiles::new(&self.0.path().join(name)), Arc::new(Silent));
         let finished = if files.holds_a_run() {
-            resume(plan, files, &Resume::default(), &progress)
+            resume(job, files, &Resume::default(), &progress)
         } else {
-            start(plan, Some(&files.root), &progress)
+            start(job, Some(&files.root), &progress)
         };
         let Finished { files, summary } = finished.unwrap();
         Ran { summary, files }
@@ -142,7 +141,7 @@ fn a_run_on_the_gpu_kernels_equals_one_on_the_portable_forms() {
 #[test]
 fn a_kernel_that_fails_its_check_is_replaced_with_a_warning_and_a_record() {
     let (lab, emulator) = (Lab::new("llama", 259), Emulator { faulty: Some("rope"), ..Emulator::default() });
-    let gpu = Gpu::unchecked(emulator).unwrap().checked(crate::kernels::Precision::F32, 16).unwrap();
+    let gpu = GpuKernels::unchecked(emulator).unwrap().checked(crate::kernels::Precision::F32, 16).unwrap();
     let ran = lab.carry_out("faulty", &lab.plan(&[], Some(gpu)));
     ran.assert_like(&lab.run("portable", &[], None), 1e-4);
     assert!(

@@ -4,18 +4,19 @@ use anyhow::Result;
 
 use super::suites::{self, Members};
 use super::{Purpose, columns};
+use crate::audit::{Audit, Auditor};
 use crate::config::{BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
 use crate::error::Refusal;
-use crate::judge::{Audit, Auditor, Judge};
-use crate::progress::Progress;
+use crate::reward::Scorer;
 use crate::rollout::Example;
+use crate::system::progress::Progress;
 use crate::task::{Prompter, Stage, Task, TaskSet, plan_stages};
 
 pub struct Checked {
     pub loaded: Loaded,
     pub tasks: TaskSet,
-    pub judge: Judge,
+    pub scorer: Scorer,
     pub auditor: Auditor,
     pub members: Members,
     pub warnings: Vec<String>,
@@ -32,12 +33,13 @@ impl Checked {
     /// Checks what scoring needs, and every template.
     pub fn new(mut loaded: Loaded, progress: &Progress) -> Result<Self> {
         crate::task::pin_datasets(&mut loaded, progress)?;
-        let mut judge = Judge::new(&loaded, progress)?;
-        let mut tasks = TaskSet::load(&loaded, &judge.services, &judge)?;
+        let mut scorer = Scorer::new(&loaded, progress)?;
+        let mut tasks = TaskSet::load(&loaded, &scorer.executor.services, &scorer.executor)?;
         columns::fill_in(&mut loaded, &tasks)?;
         let experiment = &loaded.experiment;
-        judge.prompter = experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, &loaded, &tasks)).transpose()?;
-        if let Some(prompter) = &judge.prompter {
+        scorer.executor.prompter =
+            experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, &loaded, &tasks)).transpose()?;
+        if let Some(prompter) = &scorer.executor.prompter {
             let prompts = map_in_order(&tasks.tasks, |task| prompter.hash(task))?;
             if !loaded.is_first_release {
                 tasks.join_equal_prompts(&prompts, |source| experiment.tasks[source].options().holdout >= 1.0);
@@ -45,7 +47,7 @@ impl Checked {
             let taught = Vec::from_iter(tasks.tasks.iter().filter(|task| !task.held_out && experiment.sft.is_some()));
             map_in_order(&taught, |task| prompter.with_completion(task, str::to_owned).map(drop))?;
         }
-        judge.check(&tasks)?;
+        scorer.check(&tasks)?;
         let unheld = experiment
             .tasks
             .iter()
@@ -70,7 +72,7 @@ impl Checked {
                 }),
             );
         }
-        Ok(Self { auditor: Auditor::new(&loaded, &tasks)?, loaded, tasks, judge, members: Members::new(), warnings })
+        Ok(Self { auditor: Auditor::new(&loaded, &tasks)?, loaded, tasks, scorer, members: Members::new(), warnings })
     }
 
     /// Fills in the defaults that depend on other keys, and checks the keys of training and evaluation against each other.
@@ -81,7 +83,7 @@ impl Checked {
         }
         if let Some(grpo) = &mut experiment.grpo {
             grpo.epsilon_high.get_or_insert(grpo.epsilon);
-            suites::check_lengths("grpo", (grpo.min_completion_length, grpo.max_completion_length), origins)?;
+            suites::check_lengths("grpo", grpo.min_completion_length, grpo.max_completion_length, origins)?;
             if experiment.reward.terms.is_empty() {
                 return Err(origins
                     .refuse("reward", "GRPO needs a reward, and `reward.terms` is empty")
@@ -103,7 +105,7 @@ impl Checked {
             .iter()
             .map(|(name, suite)| (format!("eval.suites.{name}.max_turns"), suite.max_turns));
         let mut all = experiment.grpo.iter().map(|grpo| ("grpo.max_turns".to_owned(), grpo.max_turns)).chain(suites);
-        match all.find(|(_, turns)| *turns > 1 && self.judge.feedback.is_none()) {
+        match all.find(|(_, turns)| *turns > 1 && self.scorer.feedback.is_none()) {
             Some((key, _)) => Err(origins
                 .refuse(&key, format!("`{key}` is above 1, but there is no `prompt.feedback` to open a later turn"))
                 .help("for example: prompt.feedback = \"Not fixed yet: {{ outcome.feedback }}\"")),
@@ -143,7 +145,7 @@ impl Checked {
             .ok_or_else(|| origins.refuse("curriculum", "`curriculum` needs a [grpo] table"))?;
         let epoch_length = training.iter().map(|task| task.repeat).sum();
         let steps = count_steps(&grpo.training, grpo.prompts_per_step, grpo.num_iterations, epoch_length);
-        plan_stages((curriculum, origins), (&self.tasks, training), (steps, grpo.num_iterations))
+        plan_stages(curriculum, origins, &self.tasks, training, steps, grpo.num_iterations)
     }
 
     pub fn training_tasks(&self) -> Vec<&Task> {
@@ -151,17 +153,17 @@ impl Checked {
     }
 
     pub fn audit(&self) -> Result<Audit> {
-        self.judge.start()?;
-        self.auditor.run(&self.loaded, &self.tasks, &self.judge)
+        self.scorer.start()?;
+        self.auditor.run(&self.loaded, &self.tasks, &self.scorer)
     }
 
     /// The audit that `check.before_run` asks for. Returns the ids of the tasks to leave out.
     pub fn audit_before_run(&mut self, examples: &[Example]) -> Result<Vec<String>> {
         match self.loaded.experiment.check.before_run {
-            BeforeRun::Filter if self.judge.is_sandboxed() => {
-                self.judge.start()?;
+            BeforeRun::Filter if self.scorer.executor.env.is_sandboxed() => {
+                self.scorer.start()?;
                 let tasks = Vec::from_iter(examples.iter().map(|example| &*example.task));
-                let (left_out, warning) = self.auditor.filter(&self.loaded, tasks, &self.judge)?;
+                let (left_out, warning) = self.auditor.filter(&self.loaded, tasks, &self.scorer)?;
                 self.warnings.extend(warning);
                 return Ok(left_out);
             }

@@ -1,9 +1,9 @@
 //! Where the experiment gives no prompt or completion, takes them from the columns that TRL's trainers read.
 
+use crate::chat::message::Message;
 use crate::config::{Experiment, Loaded};
 use crate::data::Data;
 use crate::error::Refusal;
-use crate::message::Message;
 use crate::task::TaskSet;
 
 pub fn fill_in(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet) -> Result<(), Refusal> {

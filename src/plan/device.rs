@@ -4,46 +4,49 @@ use std::sync::Arc;
 
 use crate::config::{self, Device, Dtype, KernelChoice, Origins, spelling};
 use crate::error::{Refusal, quoted_list};
-use crate::kernels::{self, Card, Kernels, NoCard, Operation, Precision};
+use crate::kernels::{self, Gpu, Kernels, NoGpu, Operation, Precision};
 
 pub struct Compute {
     /// `None` is the CPU.
-    pub card: Option<Card>,
+    pub gpu: Option<Gpu>,
     pub precision: Precision,
-    /// With a card, these are its kernels only after [`Self::open`].
-    pub kernels: Arc<dyn Kernels>,
+    /// The name of the kernels.
+    pub backend: &'static str,
+    /// See [`Kernels::free_rows`].
+    pub free_rows: usize,
 }
 
-type Find<'a> = &'a dyn Fn(usize) -> Result<Card, NoCard>;
+type Find<'a> = &'a dyn Fn(usize) -> Result<Gpu, NoGpu>;
 
 impl Compute {
     /// Writes the device and the dtype back into `model`. With `as_gpu`, the precision is that of a GPU that is not here.
     pub fn choose(
         model: &mut config::Model,
-        (find, as_gpu): (Find, bool),
+        find: Find,
+        as_gpu: bool,
         origins: &Origins,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Refusal> {
-        let card = find_card(model.device, find, origins, warnings)?;
-        model.device = card.as_ref().map_or(Device::Cpu, |card| Device::Cuda(card.index));
-        if card.is_some() && !matches!(model.kernels, KernelChoice::Auto | KernelChoice::Portable) {
+        let gpu = find_gpu(model.device, find, origins, warnings)?;
+        model.device = gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.index));
+        if gpu.is_some() && !matches!(model.kernels, KernelChoice::Auto | KernelChoice::Portable) {
             let problem = format!("the `{}` kernels are for a CPU, and this run is on a GPU", spelling(&model.kernels));
             return Err(origins.refuse("model.kernels", problem).help("set `model.device = \"cpu\"`"));
         }
-        let is_portable = card.is_some() || model.dtype == Dtype::F16;
+        let is_portable = gpu.is_some() || model.dtype == Dtype::F16;
         let choice =
             if is_portable && model.kernels == KernelChoice::Auto { KernelChoice::Portable } else { model.kernels };
         if is_portable && choice != KernelChoice::Portable {
             return Err(origins.refuse("model.kernels", "on a CPU, only the `portable` kernels compute in f16"));
         }
         let kernels = cpu_kernels(choice, origins, warnings)?;
-        model.dtype = match (model.dtype, &card) {
-            (Dtype::Bf16, Some(card)) if !card.has_bf16() => {
-                let problem = format!("the {} has no bf16, which needs compute capability 8", card.name);
+        model.dtype = match (model.dtype, &gpu) {
+            (Dtype::Bf16, Some(gpu)) if !gpu.has_bf16() => {
+                let problem = format!("the {} has no bf16, which needs compute capability 8", gpu.name);
                 return Err(origins.refuse("model.dtype", problem).help("use `auto` or `f16`"));
             }
-            (Dtype::Auto, Some(card)) if !card.has_bf16() => Dtype::F16,
-            (Dtype::Auto, _) if card.is_some() || as_gpu || kernels.has_fast_bf16() => Dtype::Bf16,
+            (Dtype::Auto, Some(gpu)) if !gpu.has_bf16() => Dtype::F16,
+            (Dtype::Auto, _) if gpu.is_some() || as_gpu || kernels.has_fast_bf16() => Dtype::Bf16,
             (Dtype::Auto, _) => Dtype::F32,
             (dtype, _) => dtype,
         };
@@ -52,41 +55,36 @@ impl Compute {
             Dtype::F16 => Precision::F16,
             Dtype::F32 | Dtype::Auto => Precision::F32,
         };
-        Ok(Self { card, precision, kernels })
+        let backend = if gpu.is_some() && model.kernels == KernelChoice::Auto { "cuda" } else { kernels.name() };
+        Ok(Self { gpu, precision, backend, free_rows: kernels.free_rows(precision) })
     }
 
-    /// Opens the GPU, if there is one, and checks its kernels. Planning alone never holds a GPU.
-    pub fn open(&mut self, choice: KernelChoice, head_dim: usize) -> anyhow::Result<()> {
-        if let Some(card) = &self.card {
-            let opened = card.open((choice != KernelChoice::Portable).then_some((self.precision, head_dim)));
-            self.kernels =
-                opened.map_err(|error| anyhow::anyhow!("the {} does not compute correctly: {error}", card.name))?;
-        }
-        Ok(())
-    }
-
-    /// One for each operation that has fallen back so far.
-    pub fn warnings(&self) -> Vec<String> {
-        let warning =
-            |(operation, cause)| format!("`{}` runs in its slower, portable form: {cause}", spelling(&operation));
-        self.kernels.fallbacks().into_iter().map(warning).collect()
+    /// The backend's kernels. A GPU is opened, and checked for attention heads of this size.
+    pub fn open(&self, head_dim: usize) -> anyhow::Result<Arc<dyn Kernels>> {
+        let Some(gpu) = &self.gpu else {
+            let mut backends = kernels::available().into_iter();
+            return Ok(backends.find(|kernels| kernels.name() == self.backend).expect("it was chosen among these"));
+        };
+        let opened = gpu.open((self.backend == "cuda").then_some((self.precision, head_dim)));
+        opened.map_err(|error| anyhow::anyhow!("the {} does not compute correctly: {error}", gpu.name))
     }
 
     /// The device in a few words.
     pub fn describe(&self) -> String {
-        match &self.card {
-            Some(card) => format!("the {} (cuda:{})", card.name, card.index),
-            None => format!("{} kernels, {} threads", self.kernels.name(), rayon::current_num_threads()),
+        match &self.gpu {
+            Some(gpu) => format!("the {} (cuda:{})", gpu.name, gpu.index),
+            None => format!("{} kernels, {} threads", self.backend, rayon::current_num_threads()),
         }
     }
 }
 
-fn find_card(
-    device: Device,
-    find: Find,
-    origins: &Origins,
-    warnings: &mut Vec<String>,
-) -> Result<Option<Card>, Refusal> {
+/// One for each operation that has fallen back so far.
+pub fn fallback_warnings(kernels: &dyn Kernels) -> Vec<String> {
+    let warning = |(operation, cause)| format!("`{}` runs in its slower, portable form: {cause}", spelling(&operation));
+    kernels.fallbacks().into_iter().map(warning).collect()
+}
+
+fn find_gpu(device: Device, find: Find, origins: &Origins, warnings: &mut Vec<String>) -> Result<Option<Gpu>, Refusal> {
     let Some(index) = device.gpu() else { return Ok(None) };
     match find(index) {
         Err(cause) if device != Device::Auto => Err(origins
@@ -97,7 +95,7 @@ fn find_card(
                 .extend(cause.is_surprising().then(|| format!("NO GPU IS USED, and the CPU is far slower: {cause}")));
             Ok(None)
         }
-        Ok(card) => Ok(Some(card)),
+        Ok(gpu) => Ok(Some(gpu)),
     }
 }
 
@@ -133,11 +131,11 @@ mod tests {
     use super::*;
 
     /// The device, the dtype and the warnings, or the refusal.
-    fn choose(settings: serde_json::Value, found: Result<u32, NoCard>) -> Result<(Device, Dtype, Vec<String>), String> {
+    fn choose(settings: serde_json::Value, found: Result<u32, NoGpu>) -> Result<(Device, Dtype, Vec<String>), String> {
         let mut model: config::Model = serde_json::from_value(settings).unwrap();
         let find = |index| {
             let (name, driver) = ("Test GPU".into(), "13.0".into());
-            found.clone().map(|major| Card {
+            found.clone().map(|major| Gpu {
                 index,
                 name,
                 capability: (major, 0),
@@ -147,7 +145,7 @@ mod tests {
             })
         };
         let mut warnings = Vec::new();
-        let chosen = Compute::choose(&mut model, (&find, false), &Origins::default(), &mut warnings);
+        let chosen = Compute::choose(&mut model, &find, false, &Origins::default(), &mut warnings);
         chosen.map(|_| (model.device, model.dtype, warnings)).map_err(|refusal| refusal.to_string())
     }
 
@@ -163,12 +161,12 @@ mod tests {
 
     #[test]
     fn a_gpu_that_is_asked_for_must_be_there_and_a_broken_one_is_never_passed_over_in_silence() {
-        let broken = || Err(NoCard::Broken("it is on fire".into()));
+        let broken = || Err(NoGpu::Broken("it is on fire".into()));
         let (device, _, warnings) = choose(json!({"name": "m"}), broken()).unwrap();
         assert!(device == Device::Cpu && warnings[0].contains("NO GPU") && warnings[0].contains("on fire"));
-        assert_eq!(choose(json!({"name": "m"}), Err(NoCard::Absent { visible: 0 })).unwrap().2, [""; 0]);
+        assert_eq!(choose(json!({"name": "m"}), Err(NoGpu::Absent { visible: 0 })).unwrap().2, [""; 0]);
         assert!(choose(json!({"name": "m", "device": "cuda:0"}), broken()).unwrap_err().contains("on fire"));
-        let absent = choose(json!({"name": "m", "device": "cuda:3"}), Err(NoCard::Absent { visible: 2 }));
+        let absent = choose(json!({"name": "m", "device": "cuda:3"}), Err(NoGpu::Absent { visible: 2 }));
         assert!(absent.unwrap_err().contains("`cuda:3` to use: the driver shows 2 GPUs"));
     }
 }

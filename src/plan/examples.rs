@@ -13,7 +13,7 @@ use crate::task::{Part, Prompter, Task};
 /// Every task that the run uses and that fits.
 pub fn tokenize(checked: &mut Checked, purpose: Purpose, tokenizer: &Tokenizer, shape: &Shape) -> Result<Vec<Example>> {
     let (experiment, origins) = (&checked.loaded.experiment, &checked.loaded.origins);
-    let prompter = checked.judge.prompter.as_ref().ok_or_else(|| {
+    let prompter = checked.scorer.executor.prompter.as_ref().ok_or_else(|| {
         origins
             .refuse("prompt", "`prompt.user` is missing")
             .help("without it, the tasks need a column `prompt` or `messages`")

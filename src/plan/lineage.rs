@@ -9,7 +9,7 @@ use super::{Checked, Purpose, Record, open_run};
 use crate::config::{Overrides, Source};
 use crate::data::{Data, map_in_order};
 use crate::error::{Refusal, refusal};
-use crate::judge::Judge;
+use crate::reward::Scorer;
 use crate::store::{RunFiles, write_file};
 use crate::task::{Task, content_hash, short_hash};
 
@@ -20,17 +20,17 @@ pub const TRAINED_ON: &str = ".trained-on";
 #[derive(Clone, Default)]
 pub struct Trained(BTreeSet<u64>);
 
-fn marks(task: &Task, judge: &Judge) -> Result<Vec<u64>, Refusal> {
+fn marks(task: &Task, scorer: &Scorer) -> Result<Vec<u64>, Refusal> {
     let mut fields = task.data();
     fields.retain(|name, _| name != "id" || !task.id.starts_with(&format!("{}:", task.source)));
     let family = task.is_grouped.then(|| short_hash(&format!("family {}", task.family)));
-    let prompt = judge.prompter.as_ref().map(|prompter| prompter.hash(task)).transpose()?;
+    let prompt = scorer.executor.prompter.as_ref().map(|prompter| prompter.hash(task)).transpose()?;
     Ok((!fields.is_empty()).then(|| content_hash(&fields)).into_iter().chain(family).chain(prompt).collect())
 }
 
 impl Trained {
-    pub fn with(mut self, tasks: &[&Task], judge: &Judge) -> Result<Self, Refusal> {
-        self.0.extend(map_in_order(tasks, |task| marks(task, judge))?.into_iter().flatten());
+    pub fn with(mut self, tasks: &[&Task], scorer: &Scorer) -> Result<Self, Refusal> {
+        self.0.extend(map_in_order(tasks, |task| marks(task, scorer))?.into_iter().flatten());
         Ok(self)
     }
 
@@ -64,17 +64,17 @@ impl Trained {
             return Ok(Self::default());
         }
         if current.loaded.is_first_release == loaded.is_first_release && current.tasks.sources == record.tasks {
-            return Ok(Self::default().with(&current.training_tasks(), &current.judge)?);
+            return Ok(Self::default().with(&current.training_tasks(), &current.scorer)?);
         }
         let paths = Vec::from_iter(
             loaded.experiment.tasks.values().filter_map(Source::path).map(|path| path.display().to_string()),
         );
-        let own = Checked::new(loaded, &current.judge.services.progress).ok();
+        let own = Checked::new(loaded, &current.scorer.executor.services.progress).ok();
         let own = own.filter(|own| own.tasks.sources == record.tasks).ok_or_else(|| {
             let problem = format!("cannot tell what {} was trained on: its tasks have changed", files.root.display());
             refusal(problem).help(format!("put back {}, and give new tasks another file", paths.join(" and ")))
         })?;
-        Ok(Self::default().with(&own.training_tasks(), &own.judge)?)
+        Ok(Self::default().with(&own.training_tasks(), &own.scorer)?)
     }
 
     /// Takes trained tasks out of the held-out side. Where `evaluated` is a run, a file that is new to it is held out whole.
@@ -82,9 +82,9 @@ impl Trained {
         if self.0.is_empty() {
             return Ok(());
         }
-        let Checked { loaded, tasks, judge, warnings, .. } = checked;
+        let Checked { loaded, tasks, scorer, warnings, .. } = checked;
         let is_trained = map_in_order(&tasks.tasks, |task| {
-            marks(task, judge).map(|marks| marks.iter().any(|mark| self.0.contains(mark)))
+            marks(task, scorer).map(|marks| marks.iter().any(|mark| self.0.contains(mark)))
         })?;
         let mut whole = Vec::new();
         for (name, source) in &mut loaded.experiment.tasks {

@@ -138,7 +138,7 @@ impl<'a> Estimator<'a> {
             adapter_and_optimizer_bytes: (trained_bytes as f64 * (1.0 + state_share)) as usize,
             ..Estimate::default()
         };
-        let free_rows = model.compute.kernels.free_rows(storage.precision);
+        let free_rows = model.compute.free_rows;
         Self { blueprint, idle, loading_bytes, trained_bytes, on_gpu, free_rows }
     }
 

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use self::batching::Limit;
 pub use self::batching::gigabytes;
 pub use self::checked::Checked;
-pub use self::device::Compute;
+pub use self::device::{Compute, fallback_warnings};
 pub use self::lineage::{TRAINED_ON, Trained};
 use self::memory::{Estimate, Estimator, Workload};
 pub use self::model::ModelPlan;
@@ -36,14 +36,14 @@ use self::scripts::Scripts;
 pub use self::suites::SuitePlan;
 use crate::config::{Experiment, Loaded, Optim};
 use crate::error::{Refusal, refusal};
-use crate::judge::Judge;
-use crate::machine::Hardware;
+use crate::math::seed::Seed;
 use crate::model::save::{CONFIG_FILES, TOKENIZER_FILES};
 use crate::model::{Mode, Tokenizer};
-use crate::progress::Progress;
+use crate::reward::Scorer;
 use crate::rollout::Example;
-use crate::seed::Seed;
 use crate::store::Phase;
+use crate::system::machine::Hardware;
+use crate::system::progress::Progress;
 use crate::task::{Cursor, SourceRecord, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +88,7 @@ impl Options {
     }
 }
 
+/// Plain data. It holds no process, connection or device.
 pub struct Plan {
     /// With every default and every choice of the planner's filled in.
     pub loaded: Loaded,
@@ -97,7 +98,6 @@ pub struct Plan {
     pub created_at: jiff::ZonedDateTime,
     pub model: ModelPlan,
     pub tokenizer: Tokenizer,
-    pub judge: Judge,
     pub sources: BTreeMap<String, SourceRecord>,
     pub scripts: Scripts,
     /// The ids of the tasks that failed the audit.
@@ -120,7 +120,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<Self> {
+    /// Also returns the scorer that checked the tasks, whose sandbox or server a run goes on using.
+    pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<(Self, Scorer)> {
         let Options { purpose, smoke, for_profile, may_audit, created_at, resumed, evaluated } = options;
         let given = serde_json::to_value(&loaded.experiment)?;
         let mut checked = Checked::new(loaded, progress)?;
@@ -153,7 +154,7 @@ impl Plan {
             })
         });
         let mut model =
-            ModelPlan::new(&mut checked.loaded, (purpose, profile_limit.is_some()), &mut checked.warnings, progress)?;
+            ModelPlan::new(&mut checked.loaded, purpose, profile_limit.is_some(), &mut checked.warnings, progress)?;
         let tokenizer = Tokenizer::load(&model.repository, model.blueprint.shape.vocab_size, created_at.clone())?;
         model.repository.keep(TOKENIZER_FILES.into_iter().chain(CONFIG_FILES))?;
         let mut examples = examples::tokenize(&mut checked, purpose, &tokenizer, &model.blueprint.shape)?;
@@ -183,7 +184,7 @@ impl Plan {
             }
             Purpose::Evaluate | Purpose::Generate => (Vec::new(), Vec::new()),
         };
-        let Checked { loaded, tasks, judge, warnings, .. } = checked;
+        let Checked { loaded, tasks, scorer, warnings, .. } = checked;
         let hardware = Hardware::detect();
         let limit = memory_limit(&loaded, profile_limit.unwrap_or_else(|| device_limit(&model.compute, &hardware)));
         let mut plan = Self {
@@ -193,7 +194,6 @@ impl Plan {
             created_at,
             model,
             tokenizer,
-            judge,
             sources: tasks.sources,
             scripts,
             left_out,
@@ -211,21 +211,7 @@ impl Plan {
             warnings,
         };
         plan.fit_into_memory()?;
-        Ok(plan)
-    }
-
-    /// Makes the plan ready to carry out, by opening its GPU if it has one.
-    pub fn open_device(mut self) -> Result<Self> {
-        let choice = self.experiment().model.as_ref().expect("a plan has a model").kernels;
-        self.model.compute.open(choice, self.model.blueprint.shape.head_dim)?;
-        let needed = self.estimate.peak_memory_bytes;
-        if let Some(card) = self.model.compute.card.as_ref().filter(|card| needed as u64 > card.free_bytes) {
-            let [needed, free] = [needed, card.free_bytes as usize].map(gigabytes);
-            self.warnings.push(format!(
-                "the run may need {needed}, and only {free} of the GPU is free; `model.max_memory_gb` plans for less"
-            ));
-        }
-        Ok(self)
+        Ok((plan, scorer))
     }
 
     pub fn experiment(&self) -> &Experiment {
@@ -305,8 +291,8 @@ impl Plan {
 }
 
 fn device_limit(compute: &Compute, hardware: &Hardware) -> Limit {
-    match &compute.card {
-        Some(card) => Limit { bytes: card.memory_bytes as usize, of: format!("the {}", card.name), on_gpu: true },
+    match &compute.gpu {
+        Some(gpu) => Limit { bytes: gpu.memory_bytes as usize, of: format!("the {}", gpu.name), on_gpu: true },
         None => Limit { bytes: hardware.memory_bytes as usize, of: "this machine or container".into(), on_gpu: false },
     }
 }

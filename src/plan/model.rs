@@ -3,9 +3,9 @@
 use super::{Compute, Purpose};
 use crate::config::{self, Loaded, Lora, Origins, Quantization, spelling};
 use crate::error::{Refusal, quoted_list};
-use crate::kernels::{Card, Precision};
+use crate::kernels::{Gpu, Precision};
 use crate::model::{Blueprint, Mode, Repository, Shape, Storage, adapter};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 pub struct ModelPlan {
     pub repository: Repository,
@@ -19,7 +19,8 @@ impl ModelPlan {
     /// Writes what it decides back into the experiment. `as_gpu` plans for a GPU even if there is none here.
     pub fn new(
         loaded: &mut Loaded,
-        (purpose, as_gpu): (Purpose, bool),
+        purpose: Purpose,
+        as_gpu: bool,
         warnings: &mut Vec<String>,
         progress: &Progress,
     ) -> Result<Self, Refusal> {
@@ -33,7 +34,7 @@ impl ModelPlan {
         }
         model.revision = repository.commit().map(str::to_owned);
         let shape = Shape::read(&repository)?;
-        let compute = Compute::choose(model, (&Card::find, as_gpu), origins, warnings)?;
+        let compute = Compute::choose(model, &Gpu::find, as_gpu, origins, warnings)?;
         let storage = resolve_storage(model, &shape, compute.precision, origins)?;
 
         let open = |name: &String| {

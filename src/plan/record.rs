@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Plan, Purpose, Scripts};
-use crate::config::{KernelChoice, Profile, leaves};
+use crate::config::{Profile, leaves};
 use crate::model::ParamInfo;
 use crate::store::FORMAT_VERSION;
 use crate::task::SourceRecord;
@@ -84,13 +84,12 @@ impl Plan {
             .map(|suite| (suite.name.clone(), json!({"split": suite.settings.split, "count": suite.examples.len()})));
         let origins = self.settings()?.into_iter().map(|(key, _, origin)| (key, origin.into()));
         let compute = &self.model.compute;
-        let is_portable = self.experiment().model.as_ref().is_some_and(|model| model.kernels == KernelChoice::Portable);
         let details = json!({
             "versions": {"runner": env!("CARGO_PKG_VERSION")},
             "hardware": self.hardware,
-            "gpu": compute.card,
-            "kernels": if compute.card.is_some() && !is_portable { "cuda" } else { compute.kernels.name() },
-            "kernel_fallbacks": compute.kernels.fallbacks(),
+            "gpu": compute.gpu,
+            "kernels": compute.backend,
+            "kernel_fallbacks": {},
             "model": {
                 "name": self.model.repository.name,
                 "revision": self.model.repository.commit(),

@@ -22,7 +22,7 @@ pub struct SuitePlan {
 /// The ids of each suite's tasks, before its `limit`.
 pub type Members = BTreeMap<String, HashSet<String>>;
 
-pub fn check_lengths(table: &str, (min, max): (usize, usize), origins: &Origins) -> Result<(), Refusal> {
+pub fn check_lengths(table: &str, min: usize, max: usize, origins: &Origins) -> Result<(), Refusal> {
     let problem = format!("`{table}.min_completion_length` ({min}) is above `{table}.max_completion_length` ({max})");
     if min > max { Err(origins.refuse(&format!("{table}.min_completion_length"), problem)) } else { Ok(()) }
 }
@@ -37,11 +37,7 @@ pub fn resolve(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet)
     for (name, suite) in &mut experiment.eval.suites {
         let (key, max) =
             (format!("eval.suites.{name}"), *suite.max_completion_length.get_or_insert(max_completion_length));
-        check_lengths(
-            &key,
-            (*suite.min_completion_length.get_or_insert(min_completion_length.min(max)), max),
-            origins,
-        )?;
+        check_lengths(&key, *suite.min_completion_length.get_or_insert(min_completion_length.min(max)), max, origins)?;
         resolve_sampling(suite, &key, origins)?;
         suite.by.iter().try_for_each(|field| tasks.check_field(field, &format!("{key}.by"), origins))?;
         members.insert(name.clone(), select(suite, &key, origins, tasks)?);
@@ -177,9 +173,12 @@ pub fn plan(Checked { loaded, members, .. }: &Checked, examples: &[Example]) -> 
 /// Warns of held-out tasks that have a training task's reference answer, or in a run of the first release its prompt.
 pub fn duplicates(checked: &Checked) -> Result<Option<String>, Refusal> {
     let likenesses = |task: &Task| -> Result<_, Refusal> {
-        let prompter = checked.judge.prompter.as_ref().filter(|_| checked.loaded.is_first_release);
-        let reference =
-            checked.judge.reference(task)?.map(|code| short_hash(&code.split_whitespace().collect::<String>()));
+        let prompter = checked.scorer.executor.prompter.as_ref().filter(|_| checked.loaded.is_first_release);
+        let reference = checked
+            .scorer
+            .executor
+            .reference(task)?
+            .map(|code| short_hash(&code.split_whitespace().collect::<String>()));
         let hashes =
             [("prompt", prompter.map(|prompter| prompter.hash(task)).transpose()?), ("reference answer", reference)];
         Ok(Vec::from_iter(hashes.into_iter().filter_map(|(part, hash)| Some((part, hash?)))))

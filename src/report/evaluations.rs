@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::page::Point;
 use crate::error::Refusal;
-use crate::stats::{ALPHA, Variance, floor, mean};
+use crate::math::stats::{ALPHA, Variance, floor, mean};
 use crate::store::{LoggedEpisode, Phase, Rows, RunFiles};
 
 pub const CUT_OFF: &str = "is cut off at the length limit";

@@ -57,7 +57,7 @@ fn filtered(key: &str, value: Value) -> Option<Value> {
         Value::Null => None,
         Value::Bool(_) | Value::Number(_) => Some(value),
         Value::String(name) if is_in(&NAMES) => Some(without_folders(&name).into()),
-        Value::String(text) => is_in(TEXTS).then(|| crate::secrets::hide(&text).into()),
+        Value::String(text) => is_in(TEXTS).then(|| crate::system::secrets::hide(&text).into()),
         Value::Array(items) => items.into_iter().map(|item| filtered(key, item)).collect(),
         Value::Object(table) => {
             let child = |(name, value): (String, Value)| {

@@ -3,7 +3,7 @@
 use super::RunView;
 use super::evaluations::{CUT_OFF, Change, Episodes, Evaluations, causes};
 use crate::config::Split;
-use crate::stats::mean;
+use crate::math::stats::mean;
 use crate::store::{Phase, SuiteSummary};
 
 /// A share of failures or of groups that is worth a sentence.

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::chat::message::Text;
 use crate::config::spelling;
 use crate::data::Fields;
 use crate::engine::Completion;
-use crate::judge::{Judge, Outcome, Terms, Verdict};
-use crate::message::Text;
+use crate::env::Outcome;
+use crate::math::stats::mean;
 use crate::model::Labelled;
+use crate::reward::{Scorer, Terms, Verdict};
 use crate::sandbox::Cheat;
-use crate::stats::mean;
 use crate::store::Label;
 use crate::task::Task;
 
@@ -45,7 +46,7 @@ pub struct Turn {
     /// What the model was told next. Empty after the last turn.
     pub feedback: String,
     /// The tokens between this completion and the next. They are not the model's own.
-    pub bridge: Vec<u32>,
+    pub feedback_tokens: Vec<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -122,12 +123,13 @@ impl Episode {
 
     /// The tokens that come right before the next completion.
     pub fn opening(&self) -> &[u32] {
-        self.turns.last().map_or(&self.example.prompt, |turn| &turn.bridge)
+        self.turns.last().map_or(&self.example.prompt, |turn| &turn.feedback_tokens)
     }
 
     /// The prompt and the first `turns` turns: all that the model has seen when it next writes.
     pub fn transcript(&self, turns: usize) -> Vec<u32> {
-        let later = self.turns[..turns].iter().flat_map(|turn| turn.completion.tokens.iter().chain(&turn.bridge));
+        let later =
+            self.turns[..turns].iter().flat_map(|turn| turn.completion.tokens.iter().chain(&turn.feedback_tokens));
         self.example.prompt.iter().chain(later).copied().collect()
     }
 
@@ -167,14 +169,18 @@ impl Episode {
 }
 
 /// The share of scored episodes that cheat in any turn, and the same for each cheat. Empty if none is watched for.
-pub fn cheat_rates(episodes: &[Episode], judge: &Judge) -> Vec<(String, Option<f64>)> {
+pub fn cheat_rates(episodes: &[Episode], scorer: &Scorer) -> Vec<(String, Option<f64>)> {
     let rate = |cheats: &[Cheat]| {
         let has_cheated = |turn: &Turn| turn.verdict.outcome.cheat.is_some_and(|cheat| cheats.contains(&cheat));
         let scored = episodes.iter().filter(|episode| episode.stop != Some(Stop::Error));
         mean(scored.map(|episode| episode.turns.iter().any(has_cheated).into()))
     };
     let each = Cheat::ALL.map(|cheat| (format!("cheats/{}", spelling(&cheat)), rate(&[cheat])));
-    [("cheat_rate".to_owned(), rate(&Cheat::ALL))].into_iter().chain(each).filter(|_| judge.names_cheats()).collect()
+    [("cheat_rate".to_owned(), rate(&Cheat::ALL))]
+        .into_iter()
+        .chain(each)
+        .filter(|_| scorer.executor.env.names_cheats())
+        .collect()
 }
 
 /// Whether anything says what solved is. An answer that never reached a grader does not tell.

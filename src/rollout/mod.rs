@@ -1,6 +1,7 @@
-//! Plays episodes, for training and evaluation alike: the engine writes, the judge scores, and feedback opens the next turn.
+//! Plays episodes, for training and evaluation alike: the engine writes, the scorer scores, and feedback opens the next turn.
 
 mod episode;
+mod oom_backoff;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -8,11 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 pub use self::episode::{Episode, Example, Stop, Turn, can_be_solved, cheat_rates};
-use crate::batches::Batches;
+pub use self::oom_backoff::{OomBackoff, is_out_of_memory};
 use crate::engine::{Completion, Decoding, Engine, Request};
-use crate::judge::{Attempt, Clock, Earlier, Judge};
-use crate::model::{Net, Tokenizer, Trace};
-use crate::seed::Seed;
+use crate::env::{Attempt, Earlier};
+use crate::math::seed::Seed;
+use crate::model::{Policy, Tokenizer, Trace};
+use crate::reward::{Clock, Scorer};
 use crate::store::Metrics;
 use crate::task::Prompter;
 
@@ -20,20 +22,20 @@ use crate::task::Prompter;
 static EPISODES_BEGUN: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy)]
-pub struct Player<'a> {
+pub struct Rollouts<'a> {
     pub tokenizer: &'a Tokenizer,
-    pub judge: &'a Judge,
+    pub scorer: &'a Scorer,
     /// The most completions decoded at once.
     pub batch_size: usize,
-    pub batches: &'a Batches,
+    pub backoff: &'a OomBackoff,
     pub clock: Clock,
 }
 
-impl Player<'_> {
+impl Rollouts<'_> {
     /// Returns the episodes group after group, and the time that each part took. A `trace` is for single turns.
     pub fn play(
         &self,
-        net: Net,
+        policy: Policy,
         examples: &[(&Example, Seed)],
         decoding: Decoding,
         max_turns: usize,
@@ -42,8 +44,8 @@ impl Player<'_> {
         let mut generate = |requests: &[Request], decoding: Decoding| {
             let (stop_tokens, planned) =
                 (&self.tokenizer.stop_tokens, self.batch_size.min(requests.len() * decoding.group_size));
-            self.batches.sampling(planned.max(1), |batch_size| {
-                Engine { net, stop_tokens, batch_size }.generate(requests, decoding, trace.as_deref_mut())
+            self.backoff.sampling(planned.max(1), |batch_size| {
+                Engine { policy, stop_tokens, batch_size }.generate(requests, decoding, trace.as_deref_mut())
             })
         };
         let groups = examples.iter().enumerate().flat_map(|member| std::iter::repeat_n(member, decoding.group_size));
@@ -72,9 +74,9 @@ impl Player<'_> {
 
             let started = Instant::now();
             let turns =
-                self.judge_turn(&episodes, &live, generated.completions, (max_turns > 1).then_some(first_session))?;
+                self.score_turn(&episodes, &live, generated.completions, (max_turns > 1).then_some(first_session))?;
             for (index, played) in live.into_iter().zip(turns) {
-                let room = net.decoder.shape.max_position_embeddings.saturating_sub(decoding.max_length);
+                let room = policy.decoder.shape.max_position_embeddings.saturating_sub(decoding.max_length);
                 self.advance(&mut episodes[index], played, (turn < max_turns).then_some(room))?;
             }
             let spent = [generated.prefill_time, generated.decode_time, started.elapsed()];
@@ -88,14 +90,14 @@ impl Player<'_> {
         Ok((episodes, metrics))
     }
 
-    fn judge_turn(
+    fn score_turn(
         &self,
         episodes: &[Episode],
         live: &[usize],
         completions: Vec<Completion>,
         first_session: Option<u64>,
     ) -> Result<Vec<Turn>> {
-        let in_chat = self.judge.prompter.as_ref().is_some_and(Prompter::is_chat);
+        let in_chat = self.scorer.executor.prompter.as_ref().is_some_and(Prompter::is_chat);
         let decode = |(&index, completion): (&usize, &Completion)| {
             self.tokenizer.decode(&completion.tokens, episodes[index].opening(), in_chat)
         };
@@ -104,7 +106,7 @@ impl Player<'_> {
             let Episode { example, turns, .. } = &episodes[index];
             let earlier = turns.iter().map(|turn| Earlier {
                 completion: &turn.text,
-                verdict: &turn.verdict,
+                action: turn.verdict.action.as_ref(),
                 feedback: &turn.feedback,
             });
             Ok(Attempt {
@@ -119,8 +121,8 @@ impl Player<'_> {
         });
         let attempts = attempts.collect::<Result<Vec<_>>>()?;
         let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
-        let verdicts = self.judge.score_all(&attempts, self.clock, self.judge.tolerance(episodes.len()) - lost);
-        let verdicts = crate::interrupt::outrank(verdicts)?;
+        let verdicts = self.scorer.score_all(&attempts, self.clock, self.scorer.tolerance(episodes.len()) - lost);
+        let verdicts = crate::system::interrupt::outrank(verdicts)?;
         let opened = Vec::from_iter(attempts.iter().map(|attempt| attempt.is_thinking));
         drop(attempts);
         let turns = completions.into_iter().zip(texts).zip(verdicts).zip(opened);
@@ -131,32 +133,32 @@ impl Player<'_> {
                 text,
                 verdict,
                 feedback: String::new(),
-                bridge: Vec::new(),
+                feedback_tokens: Vec::new(),
             })
             .collect())
     }
 
     /// Adds the turn, and either ends the episode or opens the next one. `room` is for its prompt, if it may have one.
     fn advance(&self, episode: &mut Episode, mut turn: Turn, room: Option<usize>) -> Result<()> {
-        episode.stop = match (&turn.verdict, self.judge.feedback.as_ref().zip(room)) {
+        episode.stop = match (&turn.verdict, self.scorer.feedback.as_ref().zip(room)) {
             (verdict, _) if verdict.error.is_some() => Some(Stop::Error),
             (verdict, _) if verdict.solved => Some(Stop::Solved),
             (_, None) => Some(Stop::MaxTurns),
             (verdict, _) if verdict.done => Some(Stop::Done),
             (verdict, Some((feedback, room))) => {
                 let feedback = feedback.render(&verdict.scope(&episode.example.task))?;
-                let prompter = self.judge.prompter.as_ref().expect("the example was made with it");
+                let prompter = self.scorer.executor.prompter.as_ref().expect("the example was made with it");
                 let (tokens, prompt) = (&turn.completion.tokens, prompter.render(&episode.example.task)?);
-                let bridge = self.tokenizer.encode_feedback(&feedback, tokens[tokens.len() - 1], &prompt)?;
-                let fits = episode.transcript(episode.turns.len()).len() + tokens.len() + bridge.len() <= room;
+                let feedback_tokens = self.tokenizer.encode_feedback(&feedback, tokens[tokens.len() - 1], &prompt)?;
+                let fits = episode.transcript(episode.turns.len()).len() + tokens.len() + feedback_tokens.len() <= room;
                 if fits {
-                    (turn.feedback, turn.bridge) = (feedback, bridge);
+                    (turn.feedback, turn.feedback_tokens) = (feedback, feedback_tokens);
                 }
                 (!fits).then_some(Stop::Context)
             }
         };
         episode.turns.push(turn);
-        episode.reward = self.judge.total(episode.turns.iter().map(|turn| &turn.verdict));
+        episode.reward = self.scorer.total(episode.turns.iter().map(|turn| &turn.verdict));
         Ok(())
     }
 }

@@ -22,13 +22,13 @@ struct Call<'a> {
 impl Sandbox {
     /// Calls `function` once per input, each time in a fresh module.
     pub fn call(&self, submission: Submission, function: &str, inputs: &[Vec<Data>]) -> Result<Execution> {
-        self.call_within(submission, function, inputs, (self.timeout(), self.case_timeout()))
+        self.call_within(submission, function, inputs, self.timeout(), self.case_timeout())
     }
 
     /// The same for code that the model did not write.
     pub fn call_helper(&self, code: &str, function: &str, inputs: &[Vec<Data>]) -> Result<Vec<Result<Data, Failure>>> {
-        let limits = (HELPER_TIMEOUT.max(self.timeout()), None);
-        Ok(self.call_within(Submission { code, files: &[] }, function, inputs, limits)?.results)
+        let timeout = HELPER_TIMEOUT.max(self.timeout());
+        Ok(self.call_within(Submission { code, files: &[] }, function, inputs, timeout, None)?.results)
     }
 
     fn call_within(
@@ -36,7 +36,8 @@ impl Sandbox {
         Submission { code, files }: Submission,
         function: &str,
         inputs: &[Vec<Data>],
-        (timeout, per_case): (Duration, Option<Duration>),
+        timeout: Duration,
+        per_case: Option<Duration>,
     ) -> Result<Execution> {
         self.execute(files, |shift, execution| {
             let mut left = timeout;

@@ -163,7 +163,7 @@ impl Sandbox {
     }
 
     fn start_worker(&self) -> Result<Worker> {
-        Worker::start(&self.python, &self.settings, &self.needs, (&self.scratch.path, self.layers.files))
+        Worker::start(&self.python, &self.settings, &self.needs, &self.scratch.path, self.layers.files)
     }
 
     /// Starts servers that guard files in this way, and returns whether it holds.

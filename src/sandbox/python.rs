@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use serde::Deserialize;
 
 use crate::error::{Refusal, refusal};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 const SYSTEM_PATHS: [&str; 11] = [
     "/lib",

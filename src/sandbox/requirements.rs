@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::Python;
 use crate::data::ending;
 use crate::error::refusal;
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 const PIP_INSTALL: [&str; 6] = ["-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"];
 const MAX_COMPLAINT_CHARS: usize = 1500;

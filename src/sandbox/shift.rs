@@ -226,7 +226,7 @@ impl<'a> Shift<'a> {
                     reply => return Ok(Ok(reply)),
                 }
             }
-            crate::interrupt::check()?;
+            crate::system::interrupt::check()?;
             let mut wait = child.clock.until_next_sample();
             if child.stream.is_none() {
                 if let Some(ending) = self.ending(child)? {
@@ -242,7 +242,7 @@ impl<'a> Shift<'a> {
                 }
                 if child
                     .max_resident_bytes
-                    .is_some_and(|most| crate::machine::resident_bytes_of(child.process) > Some(most))
+                    .is_some_and(|most| crate::system::machine::resident_bytes_of(child.process) > Some(most))
                 {
                     return Ok(Err(Ending::OutOfMemory));
                 }

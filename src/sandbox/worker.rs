@@ -116,7 +116,8 @@ impl Worker {
         python: &Python,
         settings: &config::Sandbox,
         needs: &Needs,
-        (scratch, files): (&Path, FileGuard),
+        scratch: &Path,
+        files: FileGuard,
     ) -> Result<Self> {
         let home = tempfile::tempdir_in(scratch).context("cannot create a scratch folder for the sandbox")?.keep();
         let for_answers = [&python.readable[..], &needs.for_answers].concat();
@@ -155,7 +156,7 @@ impl Worker {
         if self.size.is_none() {
             self.control.read_exact(&mut [0]).context("its server did not start")?;
         }
-        Ok(*self.size.get_or_insert_with(|| crate::machine::address_space_bytes(self.server.id()).unwrap_or(0)))
+        Ok(*self.size.get_or_insert_with(|| crate::system::machine::address_space_bytes(self.server.id()).unwrap_or(0)))
     }
 
     /// Sends a request, and fills `reply`.

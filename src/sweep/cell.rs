@@ -10,8 +10,8 @@ use toml::Table;
 
 use crate::config::{BeforeRun, Cell, Device, Environment, Experiment, Export, Log, Source};
 use crate::plan::{Options, Plan, Purpose};
-use crate::progress::Progress;
 use crate::store::plain_name;
+use crate::system::progress::Progress;
 
 const ID_DIGITS: usize = 10;
 const MAX_STEM_BYTES: usize = 80;
@@ -62,7 +62,7 @@ impl Planner {
         let options =
             Options { smoke: self.smoke, for_profile: self.for_profile, may_audit, ..Options::new(Purpose::Train) };
         let varies_tests = cell.swept.iter().any(|(key, _)| key.split('.').next() == Some("env"));
-        let plan = Plan::new(cell.loaded, options, progress)?;
+        let (plan, _) = Plan::new(cell.loaded, options, progress)?;
         crate::pipeline::check_push(&plan)?;
 
         let mut table = Table::try_from(plan.experiment())?;

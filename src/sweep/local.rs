@@ -13,9 +13,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::folder::{self, Folder, Slot};
 use super::{Planned, slurm};
 use crate::error::{Refusal, refusal};
-use crate::interrupt;
 use crate::plan::gigabytes;
-use crate::progress::{Progress, Unit};
+use crate::system::interrupt;
+use crate::system::progress::{Progress, Unit};
 
 const TICK: Duration = Duration::from_millis(20);
 /// How often cells that someone else has are looked at again.

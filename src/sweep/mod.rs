@@ -17,7 +17,7 @@ pub use self::slurm::with_requeue;
 use crate::config::{self, Overrides, Slurm, Tracker};
 use crate::error::{Refusal, quoted_list, refusal};
 use crate::model::{Repository, TensorFiles};
-use crate::progress::{Observer, Progress, Unit};
+use crate::system::progress::{Observer, Progress, Unit};
 
 pub struct Options {
     pub out: Option<PathBuf>,
@@ -138,7 +138,7 @@ impl Sweep {
                 slurm::check_installed()?;
                 let slots = self.prepare(&unfinished, progress)?;
                 let is_offline = unfinished.iter().all(|cell| !cell.pushes);
-                slurm::submit(&self.folder, &slots, (&self.slurm, self.options.jobs), is_offline, progress)?;
+                slurm::submit(&self.folder, &slots, &self.slurm, self.options.jobs, is_offline, progress)?;
                 if wait {
                     slurm::wait(&slots, progress)?;
                 }

@@ -11,9 +11,9 @@ use anyhow::{Context, Result, ensure};
 use super::folder::{self, Folder, Slot};
 use crate::config::Slurm;
 use crate::error::{Refusal, refusal};
-use crate::interrupt;
-use crate::progress::{Progress, Unit};
 use crate::store::{RunFiles, SWEEP_FOLDER, Status, Summary, write_file};
+use crate::system::interrupt;
+use crate::system::progress::{Progress, Unit};
 
 const SCRIPT: &str = include_str!("job.sh");
 const SHORTEST_POLL: Duration = Duration::from_secs(1);
@@ -74,7 +74,8 @@ impl Queue {
 pub fn submit(
     folder: &Folder,
     slots: &[Slot],
-    (settings, jobs): (&Slurm, Option<usize>),
+    settings: &Slurm,
+    jobs: Option<usize>,
     is_offline: bool,
     progress: &Progress,
 ) -> Result<()> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Task, TaskSet};
 use crate::config::{self, Advance, Curriculum, Mix, Origins};
 use crate::error::{Refusal, quoted_list};
-use crate::stats::mean;
+use crate::math::stats::mean;
 use crate::template::Template;
 
 #[derive(Serialize)]
@@ -32,9 +32,12 @@ impl Curriculum {
 
 /// In order. `training` are the tasks to draw from, and a draw is made every `iterations` of the `steps`.
 pub fn plan_stages(
-    (curriculum, origins): (&Curriculum, &Origins),
-    (all, training): (&TaskSet, &[&Task]),
-    (steps, iterations): (usize, usize),
+    curriculum: &Curriculum,
+    origins: &Origins,
+    all: &TaskSet,
+    training: &[&Task],
+    steps: usize,
+    iterations: usize,
 ) -> Result<Vec<Stage>, Refusal> {
     curriculum.report_by.iter().try_for_each(|field| all.check_field(field, "curriculum.report_by", origins))?;
     let mut stages = Vec::new();
@@ -56,7 +59,7 @@ pub fn plan_stages(
                 .refuse(&format!("{key}.start_step"), problem)
                 .help("`start_share` places it by a share of the run"));
         }
-        let weights = weights(stage, (&key, origins), all, training)?;
+        let weights = weights(stage, &key, origins, all, training)?;
         let (total, mut mix) = (weights.iter().sum::<f64>(), BTreeMap::new());
         if !(total > 0.0 && total.is_finite()) {
             return Err(origins.refuse(&key, format!("the stage `{name}` has no training task to draw")));
@@ -87,7 +90,8 @@ pub fn plan_stages(
 
 fn weights(
     stage: &config::Stage,
-    (key, origins): (&str, &Origins),
+    key: &str,
+    origins: &Origins,
     all: &TaskSet,
     training: &[&Task],
 ) -> Result<Vec<f64>, Refusal> {

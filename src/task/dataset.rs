@@ -9,7 +9,7 @@ use crate::config::{Dataset, Loaded, Source, SourceOptions};
 use crate::data::Rows;
 use crate::error::{Refusal, refusal};
 use crate::hub::dataset;
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 /// Sets each data set's revision to its commit, so that a resume reads the same rows.
 pub fn pin_datasets(Loaded { experiment, origins, .. }: &mut Loaded, progress: &Progress) -> Result<(), Refusal> {

@@ -13,7 +13,7 @@ use crate::config::{ColumnType, HUB_PREFIX};
 use crate::data::{self, Data, Rows};
 use crate::error::{Refusal, quoted_list, refusal};
 use crate::hub::dataset::{self, Files};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 /// For the columns of a table, whose cells do not say what they are.
 pub type ColumnTypes = BTreeMap<String, ColumnType>;
@@ -53,7 +53,7 @@ fn read_file(local: &Path, path: &Path, types: &ColumnTypes, progress: &Progress
     };
     match inner.rsplit_once('.').map_or("", |(_, ending)| ending) {
         "parquet" => parquet::read(local, path).map_err(|error| unreadable(&error)),
-        ending @ ("csv" | "tsv") => table::parse(&text()?, (path, ending == "tsv"), types, progress),
+        ending @ ("csv" | "tsv") => table::parse(&text()?, path, ending == "tsv", types, progress),
         "json" => json(&text()?, path),
         "xlsx" | "xls" | "ods" | "arrow" | "zip" | "bz2" | "xz" | "yaml" | "yml" => {
             Err(unreadable(&"this format is not read")

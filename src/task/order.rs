@@ -1,6 +1,6 @@
 //! The order in which training draws tasks: epoch after epoch, as a pure function of the draw's number.
 
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 pub struct Order {
     /// The running total of the tasks' weights.

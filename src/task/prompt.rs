@@ -1,10 +1,10 @@
 //! Renders what the model is shown for a task, and what SFT teaches it. Turning that into tokens is the model's job.
 
 use super::{Task, TaskSet};
+use crate::chat::message::{Conversation, Message, Role, Text};
 use crate::config::{Loaded, Prompt};
 use crate::data::{Data, Fields};
 use crate::error::Refusal;
-use crate::message::{Conversation, Message, Role, Text};
 use crate::template::{Template, Tree};
 
 /// The columns that TRL hands to the chat template with a row's messages.

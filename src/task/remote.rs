@@ -11,8 +11,8 @@ use super::generate::random_arguments;
 use super::source::Reader;
 use crate::config::{self, Environment, Setup};
 use crate::data::{Data, Fields};
+use crate::math::seed::Seed;
 use crate::openenv::{Client, Reply, Script};
-use crate::seed::Seed;
 use crate::template::{Scope, Template, Tree};
 
 pub struct Remote<'a> {

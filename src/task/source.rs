@@ -11,7 +11,7 @@ use super::{Task, content_hash, files, lot};
 use crate::config::{ColumnType, Count, Loaded, Source, SourceOptions};
 use crate::data::{self, Data, Fields, Rows};
 use crate::error::{Refusal, refusal};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 use crate::services::Services;
 use crate::template::Template;
 
@@ -104,7 +104,7 @@ impl Reader<'_> {
             }
             Source::Command { program, .. } => {
                 let key = self.key("command");
-                let printed = crate::process::run(program, None)
+                let printed = crate::services::process::run(program, None)
                     .map_err(|error| self.refuse("command", format!("`{key}` failed: {error:#}")))?;
                 let output = format!("the output of `{key}`");
                 let rows = data::parse_rows(&printed, Path::new(&output))?;
@@ -209,7 +209,7 @@ impl Reader<'_> {
             Source::Drift { variants, .. } => self.expand(&rows, variants, |slots| generate::drift(slots, trial)),
             Source::Probes { variants, examples, cases, .. } => {
                 let sandbox = services.sandbox()?;
-                self.expand(&rows, variants, |slots| generate::probes(slots, (*examples, *cases), &sandbox))
+                self.expand(&rows, variants, |slots| generate::probes(slots, *examples, *cases, &sandbox))
             }
         }
     }

@@ -5,8 +5,8 @@ use minijinja::{Environment, Error, State, Value};
 use similar::TextDiff;
 
 use super::jinja::failure;
+use crate::chat::message::Message;
 use crate::data::Data;
-use crate::message::Message;
 
 pub fn add_to(environment: &mut Environment) {
     environment.add_filter("repr", |value: &Value| Data::from_value(value).map(|data| data.repr()).map_err(failure));

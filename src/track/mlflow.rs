@@ -88,7 +88,7 @@ impl Server {
         url
     }
 
-    fn get(&self, route: &str, (name, value): (&str, &str)) -> Result<Value> {
+    fn get(&self, route: &str, name: &str, value: &str) -> Result<Value> {
         let mut url = self.url(route);
         url.query_pairs_mut().append_pair(name, value);
         Self::send(self.client.get(url))
@@ -142,9 +142,8 @@ impl Server {
     }
 
     fn experiment(&self, name: &str) -> Result<Value> {
-        let find = || {
-            Ok(self.get("experiments/get-by-name", ("experiment_name", name))?["experiment"]["experiment_id"].take())
-        };
+        let find =
+            || Ok(self.get("experiments/get-by-name", "experiment_name", name)?["experiment"]["experiment_id"].take());
         match find() {
             // Another cell of a sweep may create it first.
             Err(error) if has_code(&error, "RESOURCE_DOES_NOT_EXIST") => self
@@ -183,7 +182,7 @@ impl Run {
         let (id, known) = match std::fs::read_to_string(&saved).ok().or(variable("MLFLOW_RUN_ID")) {
             Some(id) => {
                 write_file(&saved, id.as_bytes())?;
-                let run = server.get("runs/get", ("run_id", &id))?;
+                let run = server.get("runs/get", "run_id", &id)?;
                 server.post("runs/update", json!({"run_id": id, "status": "RUNNING", "run_name": about.run_name}))?;
                 (id, run["run"]["data"]["params"].as_array().cloned().unwrap_or_default())
             }

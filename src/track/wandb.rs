@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{About, Row, Sink, seconds_since_epoch};
 use crate::error::{Refusal, refusal};
-use crate::process::Process;
+use crate::services::process::Process;
 use crate::store::{Status, write_file};
 
 /// The package gives up on a server after 90 seconds.

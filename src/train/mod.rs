@@ -4,29 +4,30 @@
 //! be dropped, and a resume repeats it exactly.
 
 mod grpo;
+mod monitor;
 mod optimizer;
 mod scale;
 mod schedule;
 mod sft;
-mod watch;
 
 use std::cell::Cell;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
+pub use self::monitor::{CheatMonitor, LearningMonitor, unrewarded};
 use self::optimizer::AdamW;
 use self::scale::LossScale;
-pub use self::watch::{CheatWatch, Watch, unrewarded};
-use crate::batches::Batches;
 use crate::config::spelling;
 use crate::kernels::Precision;
-use crate::model::{Decoder, Grads, Net, Params, Scoring, TensorFiles, write_tensors};
+use crate::math::seed::Seed;
+use crate::model::{Decoder, Grads, Params, Policy, Scoring, TensorFiles, write_tensors};
 use crate::plan::{Method, PhasePlan, Plan};
-use crate::rollout::{Episode, Example, Player};
-use crate::seed::Seed;
+use crate::rollout::OomBackoff;
+use crate::rollout::{Episode, Example, Rollouts};
 use crate::store::Metrics;
 use crate::task::{Cursor, Order};
 
@@ -49,11 +50,11 @@ struct Step<'a> {
     /// Counted from 1 in the phase.
     number: usize,
     seed: Seed,
-    net: Net<'a>,
+    policy: Policy<'a>,
     examples: Vec<(&'a Example, Seed)>,
     /// The planned micro-batch size and checkpointing.
     planned: (usize, bool),
-    batches: &'a Batches,
+    backoff: &'a OomBackoff,
     loss_scale: Cell<Option<LossScale>>,
 }
 
@@ -64,7 +65,7 @@ impl Step<'_> {
         (temperature, group_size): (f32, usize),
         mut work: impl FnMut(Scoring) -> Result<T>,
     ) -> Result<T> {
-        self.batches.passes(self.planned, |micro_batch_size, checkpointing| {
+        self.backoff.passes(self.planned, |micro_batch_size, checkpointing| {
             work(Scoring { temperature, group_size, micro_batch_size, checkpointing })
         })
     }
@@ -78,7 +79,7 @@ impl Step<'_> {
         let Some(mut scale) = self.loss_scale.get() else { return self.passes(sampling, |scoring| work(scoring, 1.0)) };
         let result = scale.apply(|factor| {
             let (grads, rest) = self.passes(sampling, |scoring| work(scoring, factor))?;
-            let is_finite = grads.norm(self.net.kernels())?.is_finite();
+            let is_finite = grads.norm(self.policy.kernels())?.is_finite();
             Ok(((grads, rest), is_finite))
         });
         self.loss_scale.set(Some(scale));
@@ -116,10 +117,14 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     /// Starts the phase from `params`, or continues from what [`Self::save`] wrote into `saved`.
-    pub fn new(plan: &'a Plan, phase: &'a PhasePlan, params: &Params, saved: Option<&Path>) -> Result<Self> {
+    pub fn new(
+        plan: &'a Plan,
+        phase: &'a PhasePlan,
+        device: &Device,
+        params: &Params,
+        saved: Option<&Path>,
+    ) -> Result<Self> {
         let (seed, layout) = (plan.seed().of(&spelling(&phase.phase())), plan.model.blueprint.trainable());
-
-        let device = plan.model.compute.kernels.device();
         let reference = match saved {
             _ if !plan.copies_reference(phase) => Params::default(),
             Some(folder) => Params::read(&TensorFiles::open(&folder.join(REFERENCE_FILE))?, &layout, device)?,
@@ -177,7 +182,8 @@ impl<'a> Trainer<'a> {
     pub fn step(
         &mut self,
         number: usize,
-        (decoder, player): (&Decoder, Player),
+        decoder: &Decoder,
+        rollouts: Rollouts,
         params: &mut Params,
         carried: &mut Carried,
     ) -> Result<(Metrics, Vec<Episode>)> {
@@ -189,24 +195,25 @@ impl<'a> Trainer<'a> {
         let step = Step {
             number,
             seed,
-            net: Net { decoder, params },
+            policy: Policy { decoder, params },
             examples: drawn.iter().enumerate().map(|(slot, example)| (*example, seed.at(slot))).collect(),
             planned: (phase.micro_batch_size, plan.checkpointing),
-            batches: player.batches,
+            backoff: rollouts.backoff,
             loss_scale: Cell::new(is_f16.then(|| carried.loss_scale.unwrap_or_default())),
         };
         let gradient = match &phase.method {
             Method::Sft(_) => sft::gradient(&step)?,
             Method::Grpo(settings) => {
-                grpo::gradient(&step, settings, (player, &self.reference), carried.round.as_ref())?
+                grpo::gradient(&step, settings, (rollouts, &self.reference), carried.round.as_ref())?
             }
         };
         ensure!((gradient.loss as f32).is_finite(), "the loss is not finite");
 
         let (updating, loss_scale) = (Instant::now(), step.loss_scale.get());
-        let grads = (gradient.grads, loss_scale.map_or(1.0, |scale| scale.factor));
+        let factor = loss_scale.map_or(1.0, |scale| scale.factor);
         let learning_rate = phase.learning_rate() * schedule::factor(phase.training(), number - 1, phase.steps);
-        let grad_norm = self.optimizer.update(&*decoder.kernels, params, grads, number, learning_rate)?;
+        let grad_norm =
+            self.optimizer.update(&*decoder.kernels, params, gradient.grads, factor, number, learning_rate)?;
         cursor.observe(&plan.stages, |name| gradient.metrics.get(name).filter(|_| !gradient.episodes.is_empty()));
         *carried =
             Carried { num_tokens: carried.num_tokens + gradient.tokens, round: gradient.round, cursor, loss_scale };
@@ -225,7 +232,7 @@ impl<'a> Trainer<'a> {
         {
             for label in stage.mix.keys() {
                 let shares = drawn.iter().map(|example| (curriculum.label(&example.task) == *label).into());
-                metrics.set(format!("drawn/{label}"), crate::stats::mean(shares));
+                metrics.set(format!("drawn/{label}"), crate::math::stats::mean(shares));
             }
         }
         metrics.set("time/update", updating.elapsed().as_secs_f64());

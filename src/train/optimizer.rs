@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::config::{Optim, Training};
 use crate::kernels::quant::BYTE_BLOCK;
-use crate::kernels::{AdamStep, Kernels, Narrow};
+use crate::kernels::{AdamStep, Kernels, Moments8bit};
 use crate::model::{Grads, ParamInfo, Params, TensorFiles, write_tensors};
 
 const FILE: &str = "optimizer.safetensors";
@@ -18,7 +18,7 @@ const LEAST_8BIT_VALUES: usize = 4096;
 /// The first and the second moment.
 enum Moments {
     Wide([Tensor; 2]),
-    Narrow([Narrow; 2]),
+    EightBit([Moments8bit; 2]),
 }
 
 pub struct AdamW<'a> {
@@ -42,11 +42,11 @@ impl<'a> AdamW<'a> {
             let narrow = |files: &TensorFiles, name| {
                 files.check_shape(name, &[count])?;
                 let scales = files.tensor(&format!("{name}.absmax"), &[count.div_ceil(BYTE_BLOCK)], device)?;
-                anyhow::Ok(Narrow { codes: Tensor::new(files.bytes(name)?, device)?, scales })
+                anyhow::Ok(Moments8bit { codes: Tensor::new(files.bytes(name)?, device)?, scales })
             };
             Ok(match (settings.optim == Optim::Adamw8bit && count >= LEAST_8BIT_VALUES, &files) {
-                (true, Some(files)) => Moments::Narrow([narrow(files, &first)?, narrow(files, &second)?]),
-                (true, None) => Moments::Narrow(Narrow::zeros(count, device)?),
+                (true, Some(files)) => Moments::EightBit([narrow(files, &first)?, narrow(files, &second)?]),
+                (true, None) => Moments::EightBit(Moments8bit::zeros(count, device)?),
                 (false, _) => Moments::Wide([wide(&first)?, wide(&second)?]),
             })
         };
@@ -59,7 +59,8 @@ impl<'a> AdamW<'a> {
         &mut self,
         kernels: &dyn Kernels,
         params: &mut Params,
-        (grads, loss_scale): (Grads, f64),
+        grads: Grads,
+        loss_scale: f64,
         step: usize,
         learning_rate: f64,
     ) -> Result<f64> {
@@ -86,7 +87,7 @@ impl<'a> AdamW<'a> {
             let scalars = if weight.rank() == 1 { AdamStep { shrink: 1.0, ..scalars } } else { scalars };
             match moments {
                 Moments::Wide(wide) => kernels.adamw(weight, &grad, wide, scalars)?,
-                Moments::Narrow(narrow) => kernels.adamw_8bit(weight, &grad, narrow, scalars)?,
+                Moments::EightBit(narrow) => kernels.adamw_8bit(weight, &grad, narrow, scalars)?,
             }
             ensure!(
                 kernels.sum_of_squares(weight)?.is_finite(),
@@ -104,7 +105,7 @@ impl<'a> AdamW<'a> {
             for (index, name) in NAMES.map(|name| format!("{}.{name}", info.name)).into_iter().enumerate() {
                 match moments {
                     Moments::Wide(wide) => tensors.push((name, &wide[index])),
-                    Moments::Narrow(narrow) => {
+                    Moments::EightBit(narrow) => {
                         tensors
                             .extend([(format!("{name}.absmax"), &narrow[index].scales), (name, &narrow[index].codes)]);
                     }
@@ -118,7 +119,7 @@ impl<'a> AdamW<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::seed::Seed;
+    use crate::math::seed::Seed;
 
     /// The total change after 100 updates, on noisy gradients whose sizes span `decades` within each block.
     fn travel(optim: Optim, decades: f64) -> Tensor {
@@ -131,7 +132,7 @@ mod tests {
         let mut params = Params(vec![sizes.zeros_like().unwrap()]);
         for step in 1..=100 {
             let gradient = ((random(0) * 0.3).unwrap() + random(step)).unwrap().mul(&sizes).unwrap();
-            optimizer.update(&*kernels, &mut params, (Grads(vec![Some(gradient)]), 1.0), step as usize, 1e-3).unwrap();
+            optimizer.update(&*kernels, &mut params, Grads(vec![Some(gradient)]), 1.0, step as usize, 1e-3).unwrap();
         }
         params.0.remove(0)
     }

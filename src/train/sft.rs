@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::{Gradient, Step};
-use crate::kernels::{Slopes, TokenStats};
+use crate::kernels::{TokenGrads, TokenStats};
 use crate::model::{Family, Grads, Position};
 use crate::store::Metrics;
 
@@ -20,15 +20,15 @@ pub fn gradient(step: &Step) -> Result<Gradient> {
     let covered = labelled.iter().flat_map(|text| &text.loss_mask).filter(|is_covered| **is_covered).count();
     let mut metrics = Metrics::default();
     let (grads, loss) = step.differentiate((1.0, 1), |scoring, loss_scale| {
-        let (started, mut grads, mut loss) = (Instant::now(), Grads::zero(step.net.params), 0.0);
+        let (started, mut grads, mut loss) = (Instant::now(), Grads::zero(step.policy.params), 0.0);
         let mut visit = |at: Position, token: &TokenStats| {
             if !labelled[at.family].loss_mask[at.token] {
-                return Slopes::default();
+                return TokenGrads::default();
             }
             loss -= f64::from(token.logprob) / covered as f64;
-            Slopes { logprob: -(loss_scale as f32) / covered as f32, entropy: 0.0 }
+            TokenGrads { logprob: -(loss_scale as f32) / covered as f32, entropy: 0.0 }
         };
-        let backward = step.net.backpropagate(&families, scoring, &mut visit, &mut grads)?;
+        let backward = step.policy.backpropagate(&families, scoring, &mut visit, &mut grads)?;
         super::note_pass_times(&mut metrics, started, backward);
         Ok((grads, loss))
     })?;

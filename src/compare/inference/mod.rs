@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::stats::{ALPHA, Variance, deviation, mean, wilson};
+use crate::math::stats::{ALPHA, Variance, deviation, mean, wilson};
 
 /// Numbers that stand for a task's id and for its family.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::*;
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 const TASKS: usize = 90;
 const SEEDS: usize = 3;

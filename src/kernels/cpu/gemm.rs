@@ -8,7 +8,7 @@ use candle_core::{Result, Tensor, bail};
 use super::convert;
 use super::tile::{FEW_ROWS, Isa, Pairing, Right, Words};
 use super::view::{self, Floats, Out, View, spans};
-use crate::kernels::{Precision, team};
+use crate::kernels::{Precision, thread_pool};
 
 /// A block of the right operand is at most this deep and wide, which keeps it in a 512 KiB L2 cache.
 const BLOCK_DEPTH: usize = 768;
@@ -84,13 +84,13 @@ pub fn with_buffer<R>(words: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
 }
 
 pub fn threads_for(multiply_adds: usize) -> usize {
-    if multiply_adds < PARALLEL_WORK { 1 } else { team::size() }
+    if multiply_adds < PARALLEL_WORK { 1 } else { thread_pool::size() }
 }
 
 pub fn share<T: Send>(threads: usize, tasks: Vec<T>, run: impl Fn(T) + Sync) {
     match threads {
         1 => tasks.into_iter().for_each(run),
-        _ => team::each(tasks.into_iter(), run),
+        _ => thread_pool::each(tasks.into_iter(), run),
     }
 }
 
@@ -148,7 +148,7 @@ impl Job {
         }
         let words = self.words(depth);
         with_buffer(rows * words, |buffer| {
-            team::each(buffer.chunks_mut(BAND * words).enumerate(), |(band, out)| {
+            thread_pool::each(buffer.chunks_mut(BAND * words).enumerate(), |(band, out)| {
                 self.prepare_rows(left.part(band * BAND..band * BAND + out.len() / words, 0..depth), out);
             });
             multiply(View::new(buffer, rows, words));

@@ -1,6 +1,6 @@
 //! The fast forms for x86-64 and aarch64. Products run on the widest tiles that the CPU has, and the rest on AVX2 or NEON.
 //!
-//! Every `unsafe` block in this file calls AVX2 code on x86, which is sound because a [`Cpu`] holds an
+//! Every `unsafe` block in this file calls AVX2 code on x86, which is sound because a [`CpuKernels`] holds an
 //! [`Isa`], and those come only from detection. `rows` writes all of a result that `fresh` gives it.
 
 #![cfg_attr(target_arch = "aarch64", allow(unused_unsafe))]
@@ -10,13 +10,13 @@
 mod arch;
 mod attention;
 mod convert;
+mod copies;
 mod gemm;
 mod math;
 mod packed;
 mod pages;
 mod projection;
 mod rows;
-mod shelf;
 mod tile;
 mod view;
 
@@ -29,18 +29,18 @@ use self::view::{Floats, edit, fresh};
 use super::projection::{frozen_as, in_parts};
 use super::{
     AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Projection, Rotation, Sampling,
-    Slopes, Stored, TokenStats,
+    Stored, TokenGrads, TokenStats,
 };
 
-pub struct Cpu(Isa);
+pub struct CpuKernels(Isa);
 
-pub fn available() -> impl Iterator<Item = Cpu> {
-    arch::detect().map(Cpu)
+pub fn available() -> impl Iterator<Item = CpuKernels> {
+    arch::detect().map(CpuKernels)
 }
 
 #[cfg(all(test, target_arch = "x86_64"))]
-pub fn emulated_avx512() -> Option<Cpu> {
-    arch::emulated_avx512().map(Cpu)
+pub fn emulated_avx512() -> Option<CpuKernels> {
+    arch::emulated_avx512().map(CpuKernels)
 }
 
 fn overwrite(tensor: &Tensor, change: impl FnOnce(&mut [f32])) -> Result<()> {
@@ -50,7 +50,7 @@ fn overwrite(tensor: &Tensor, change: impl FnOnce(&mut [f32])) -> Result<()> {
     })
 }
 
-impl Kernels for Cpu {
+impl Kernels for CpuKernels {
     fn name(&self) -> &'static str {
         self.0.name
     }
@@ -113,11 +113,11 @@ impl Kernels for Cpu {
     }
 
     fn stow(&self, parts: &[&Tensor], dtype: DType) -> Result<Tensor> {
-        unsafe { shelf::stow(parts, dtype) }
+        unsafe { copies::stow(parts, dtype) }
     }
 
     fn fetch(&self, rows: &[(&Tensor, usize)], columns: Range<usize>) -> Result<Tensor> {
-        unsafe { shelf::fetch(rows, columns) }
+        unsafe { copies::fetch(rows, columns) }
     }
 
     fn attention(&self, input: &Attention) -> Result<Attended> {
@@ -136,7 +136,7 @@ impl Kernels for Cpu {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[Slopes],
+        slopes: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
         overwrite(&logits, |logits| unsafe { rows::logits_backward(logits, stats, slopes, temperature) })?;

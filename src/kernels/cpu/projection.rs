@@ -40,7 +40,7 @@ impl<'a> Adapter<'a> {
         low.iter_mut().for_each(|value| *value *= self.scale);
     }
 
-    fn raise(&self, job: Job, low: &[f32], (rows, cols): (Range<usize>, Range<usize>), onto: Out) {
+    fn raise(&self, job: Job, low: &[f32], rows: Range<usize>, cols: Range<usize>, onto: Out) {
         let low = View::new(&low[rows.start * self.rank..], rows.len(), self.rank);
         job.run_task(low, &View::new(&self.b, self.b.len() / self.rank, self.rank).t(), cols, onto, true);
     }
@@ -117,7 +117,7 @@ pub fn project(
             bias.iter().for_each(|bias| unsafe { out.add(&bias[cols.start..], 0) });
             adapter
                 .iter()
-                .for_each(|adapter| adapter.raise(exact, &lows[index], (rows.clone(), cols.clone()), out.again()));
+                .for_each(|adapter| adapter.raise(exact, &lows[index], rows.clone(), cols.clone(), out.again()));
             if let Some(residual) = &residual {
                 // SAFETY: as above.
                 unsafe { out.add(&residual[rows.start * widths[index] + cols.start..], widths[index]) }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::math::{add_scaled, dot, exp, largest, sigmoid};
-use crate::kernels::{AdamStep, Draw, Sampling, Slopes, TokenStats, sampling, team};
+use crate::kernels::{AdamStep, Draw, Sampling, TokenGrads, TokenStats, sampling, thread_pool};
 
 /// The fewest values worth handing to another thread.
 const TASK: usize = 1 << 13;
@@ -13,7 +13,7 @@ const TASK: usize = 1 << 13;
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
 fn each_row<T: Send>(values: &mut [T], width: usize, task: impl Fn(usize, &mut [T]) + Sync) {
     let rows = TASK.div_ceil(width);
-    team::each(values.chunks_mut(rows * width).enumerate(), |(band, values)| {
+    thread_pool::each(values.chunks_mut(rows * width).enumerate(), |(band, values)| {
         for (row, values) in (band * rows..).zip(values.chunks_mut(width)) {
             task(row, values);
         }
@@ -81,7 +81,7 @@ pub fn swiglu(gate: &[f32], up: &[f32], out: &mut [MaybeUninit<f32>]) {
 /// Overwrites `gate` and `up` with their gradients.
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
 pub fn swiglu_backward(gate: &mut [f32], up: &mut [f32], dy: &[f32]) {
-    team::each(gate.chunks_mut(TASK).zip(up.chunks_mut(TASK)).zip(dy.chunks(TASK)), |((gate, up), dy)| {
+    thread_pool::each(gate.chunks_mut(TASK).zip(up.chunks_mut(TASK)).zip(dy.chunks(TASK)), |((gate, up), dy)| {
         for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
             let sigmoid = sigmoid(*gate);
             let silu = *gate * sigmoid;
@@ -111,20 +111,20 @@ pub fn token_stats(logits: &[f32], tokens: &[u32], temperature: f32) -> Vec<Toke
             token,
             logprob: (logits[token as usize] - top) * coldness - mass.ln() as f32,
             entropy: (mass.ln() - weighted_gap / mass) as f32,
-            log_sum: top * coldness + mass.ln() as f32,
+            logsumexp: top * coldness + mass.ln() as f32,
         }
     };
-    team::map(logits.chunks(logits.len() / tokens.len()).zip(tokens), row_stats)
+    thread_pool::map(logits.chunks(logits.len() / tokens.len()).zip(tokens), row_stats)
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn logits_backward(logits: &mut [f32], stats: &[TokenStats], slopes: &[Slopes], temperature: f32) {
+pub fn logits_backward(logits: &mut [f32], stats: &[TokenStats], slopes: &[TokenGrads], temperature: f32) {
     let (width, coldness) = (logits.len() / stats.len(), temperature.recip());
     each_row(logits, width, |row, logits| {
         let (slope, by_entropy) = (slopes[row].logprob * coldness, slopes[row].entropy * coldness);
-        let TokenStats { log_sum, entropy, .. } = stats[row];
+        let TokenStats { logsumexp, entropy, .. } = stats[row];
         for logit in logits.iter_mut() {
-            let logprob = logit.mul_add(coldness, -log_sum);
+            let logprob = logit.mul_add(coldness, -logsumexp);
             *logit = -by_entropy.mul_add(logprob + entropy, slope) * exp(logprob);
         }
         logits[stats[row].token as usize] += slope;
@@ -134,7 +134,7 @@ pub fn logits_backward(logits: &mut [f32], stats: &[TokenStats], slopes: &[Slope
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
 pub fn sample(logits: &[f32], rule: &Sampling, draws: &[Draw]) -> Vec<u32> {
     let rows = logits.chunks(logits.len() / draws.len());
-    team::map(rows.zip(draws), |(logits, draw)| sampling::choose(logits, rule, *draw, exp))
+    thread_pool::map(rows.zip(draws), |(logits, draw)| sampling::choose(logits, rule, *draw, exp))
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
@@ -147,7 +147,7 @@ pub fn adamw(weight: &mut [f32], gradient: &[f32], first: &mut [f32], second: &m
     let [keep1, take1, keep2, take2] = [step.beta1, 1.0 - step.beta1, step.beta2, 1.0 - step.beta2].map(|x| x as f32);
     let parts =
         weight.chunks_mut(TASK).zip(gradient.chunks(TASK)).zip(first.chunks_mut(TASK).zip(second.chunks_mut(TASK)));
-    team::each(parts, |((weight, gradient), (first, second))| {
+    thread_pool::each(parts, |((weight, gradient), (first, second))| {
         for ((weight, gradient), (first, second)) in weight.iter_mut().zip(gradient).zip(first.iter_mut().zip(second)) {
             let gradient = gradient * step.gradient_scale;
             *first = *first * keep1 + gradient * take1;

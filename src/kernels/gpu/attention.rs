@@ -3,7 +3,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::Gpu;
+use super::GpuKernels;
 use super::launch::{Argument, arguments};
 use crate::kernels::{Attended, Attention, AttentionGrads, Kv, Segment};
 
@@ -27,7 +27,7 @@ pub fn spans(segments: &[Segment]) -> Vec<u32> {
 }
 
 pub struct Call<'a> {
-    gpu: &'a Gpu,
+    gpu: &'a GpuKernels,
     input: &'a Attention<'a>,
     spans: &'a Tensor,
     rows: usize,
@@ -37,7 +37,7 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub fn new(gpu: &'a Gpu, input: &'a Attention<'a>, spans: &'a Tensor) -> Result<Self> {
+    pub fn new(gpu: &'a GpuKernels, input: &'a Attention<'a>, spans: &'a Tensor) -> Result<Self> {
         let ((rows, width), kv_width) = (input.queries.dims2()?, input.own.keys.dim(1)?);
         Ok(Self { gpu, input, spans, rows, kv_heads: kv_width / input.head_dim, group: width / kv_width })
     }
@@ -58,13 +58,13 @@ impl<'a> Call<'a> {
     }
 
     /// Joins results whose first dimension is the split.
-    fn merge(&self, parts: Tensor, log_sums: Option<(&Tensor, &Tensor)>) -> Result<Tensor> {
-        let ((splits, rows, width), (part_log_sums, log_sums)) = (parts.dims3()?, log_sums.unzip());
+    fn merge(&self, parts: Tensor, logsumexp: Option<(&Tensor, &Tensor)>) -> Result<Tensor> {
+        let ((splits, rows, width), (part_logsumexp, logsumexp)) = (parts.dims3()?, logsumexp.unzip());
         if splits == 1 {
             return parts.squeeze(0);
         }
         let whole = self.gpu.floats((rows, width))?;
-        let arguments = arguments![&parts, part_log_sums, splits, self.input.head_dim, &whole, log_sums];
+        let arguments = arguments![&parts, part_logsumexp, splits, self.input.head_dim, &whole, logsumexp];
         self.gpu.each_value("merge", rows * width, arguments).map(|()| whole)
     }
 
@@ -78,14 +78,14 @@ impl<'a> Call<'a> {
         let mut arguments = self.operands();
         arguments.extend(arguments![per_block, &outputs, &parts]);
         self.gpu.launch("attention", [tiles, self.kv_heads, splits], self.shared_bytes(2), arguments)?;
-        let log_sums = if splits == 1 { parts.clone() } else { self.gpu.floats((self.rows, heads))? };
-        Ok(Attended { output: self.merge(outputs, Some((&parts, &log_sums)))?, log_sums })
+        let logsumexp = if splits == 1 { parts.clone() } else { self.gpu.floats((self.rows, heads))? };
+        Ok(Attended { output: self.merge(outputs, Some((&parts, &logsumexp)))?, logsumexp })
     }
 
-    pub fn backward(&self, Attended { output, log_sums }: &Attended, dy: &Tensor) -> Result<AttentionGrads> {
-        let (queries, means) = (self.gpu.floats(dy.shape())?, self.gpu.floats(log_sums.shape())?);
+    pub fn backward(&self, Attended { output, logsumexp }: &Attended, dy: &Tensor) -> Result<AttentionGrads> {
+        let (queries, means) = (self.gpu.floats(dy.shape())?, self.gpu.floats(logsumexp.shape())?);
         let (lines, shared_bytes, mut arguments) = (self.rows * self.group, self.shared_bytes(3), self.operands());
-        arguments.extend(arguments![output, log_sums, dy, &queries, &means]);
+        arguments.extend(arguments![output, logsumexp, dy, &queries, &means]);
         let blocks = [lines.div_ceil(TILE), self.kv_heads, 1];
         self.gpu.launch("attention_backward_queries", blocks, shared_bytes, arguments)?;
 
@@ -95,7 +95,7 @@ impl<'a> Call<'a> {
             let (d_keys, d_values) =
                 (self.gpu.floats((splits, count, width))?, self.gpu.floats((splits, count, width))?);
             let mut arguments = arguments![self.input.queries, keys, values, count, part, self.spans, lines];
-            arguments.extend(arguments![self.group, self.input.head_dim, log_sums, dy, &means, &d_keys, &d_values]);
+            arguments.extend(arguments![self.group, self.input.head_dim, logsumexp, dy, &means, &d_keys, &d_values]);
             self.gpu.launch("attention_backward_keys", blocks, shared_bytes, arguments)?;
             Ok::<_, candle_core::Error>(Kv { keys: self.merge(d_keys, None)?, values: self.merge(d_values, None)? })
         };

@@ -13,19 +13,19 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
 
 use super::driver::{Driver, Gemm, Launch, Operand, SHARED_BYTES, THREADS};
-use crate::kernels::{Card, Graph, NoCard, Precision};
+use crate::kernels::{Gpu, Graph, NoGpu, Precision};
 
 const KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
 /// Opens GPU number `index` of those visible, makes sure that it computes, and closes it again.
-pub fn probe(index: usize) -> std::result::Result<Card, NoCard> {
-    let broken = |error: DriverError| NoCard::Broken(format!("the NVIDIA driver answers {:?}", error.0));
+pub fn probe(index: usize) -> std::result::Result<Gpu, NoGpu> {
+    let broken = |error: DriverError| NoGpu::Broken(format!("the NVIDIA driver answers {:?}", error.0));
     let count = match CudaContext::device_count() {
         Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
         count => count.map_err(broken)? as usize,
     };
     if index >= count {
-        return Err(NoCard::Absent { visible: count });
+        return Err(NoGpu::Absent { visible: count });
     }
     let mut version = 0;
     // SAFETY: it writes one integer.
@@ -34,7 +34,7 @@ pub fn probe(index: usize) -> std::result::Result<Card, NoCard> {
     let context = CudaContext::new(index).map_err(broken)?;
     let ((major, minor), (free, total)) =
         (context.compute_capability().map_err(broken)?, context.mem_get_info().map_err(broken)?);
-    let card = Card {
+    let gpu = Gpu {
         index,
         name: context.name().map_err(broken)?,
         capability: (major as u32, minor as u32),
@@ -45,13 +45,13 @@ pub fn probe(index: usize) -> std::result::Result<Card, NoCard> {
     // candle's kernels are compiled by the driver, which refuses those of a newer toolkit or a newer GPU.
     let trial = || Tensor::ones(2, DType::F32, &Device::new_cuda_with_stream(index)?)?.sum_all()?.to_scalar::<f32>();
     trial().map_err(|error| {
-        let (toolkit, Card { name, driver, .. }) = (dotted(sys::CUDA_VERSION), &card);
-        NoCard::Broken(format!(
+        let (toolkit, Gpu { name, driver, .. }) = (dotted(sys::CUDA_VERSION), &gpu);
+        NoGpu::Broken(format!(
             "this build, made with CUDA {toolkit}, does not run on the {name} \
              (compute capability {major}.{minor}, driver for CUDA {driver}): {error}"
         ))
     })?;
-    Ok(card)
+    Ok(gpu)
 }
 
 pub struct Cuda {

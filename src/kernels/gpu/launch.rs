@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
-use super::Gpu;
+use super::GpuKernels;
 use super::driver::{Launch, THREADS, Word};
 use crate::kernels::Precision;
 
@@ -48,7 +48,7 @@ macro_rules! arguments {
 }
 pub(super) use arguments;
 
-impl Gpu {
+impl GpuKernels {
     pub(super) fn floats(&self, shape: impl Into<Shape>) -> Result<Tensor> {
         self.driver.empty(shape.into(), DType::F32)
     }

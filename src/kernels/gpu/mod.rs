@@ -19,19 +19,19 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use self::driver::{Driver, THREADS};
 use self::launch::{Argument, arguments};
+use super::device_weight::DeviceWeight;
 use super::portable::{self, Portable};
 use super::projection::{frozen_as, in_parts};
 use super::quant::{SIGNED, UNSIGNED};
-use super::resident::Resident;
-use super::twins::{self, Operation};
+use super::reference_checks::{self, Operation};
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Narrow, Precision,
-    Projection, Rotation, Sampling, Segment, Slopes, Stored, TokenStats,
+    AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Moments8bit, Precision,
+    Projection, Rotation, Sampling, Segment, Stored, TokenGrads, TokenStats,
 };
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 
 #[derive(Clone)]
-pub struct Gpu {
+pub struct GpuKernels {
     driver: Arc<dyn Driver>,
     portable: Portable,
     /// The signed and the unsigned 8-bit code book.
@@ -49,7 +49,7 @@ macro_rules! unless_portable {
     };
 }
 
-impl Gpu {
+impl GpuKernels {
     pub fn unchecked(driver: impl Driver + 'static) -> Result<Self> {
         let books = Tensor::from_iter(SIGNED.values().iter().chain(UNSIGNED.values()).copied(), driver.device())?;
         let portable = Portable { device: driver.device().clone() };
@@ -67,11 +67,13 @@ impl Gpu {
                 Operation::Graphs if Operation::IN_GRAPHS.iter().any(|used| self.replaced().contains_key(used)) => {
                     Some("decoding uses a portable form".into())
                 }
-                _ => twins::check(&self, operation, precision, head_dim).err().map(|error| error.to_string()),
+                _ => {
+                    reference_checks::check(&self, operation, precision, head_dim).err().map(|error| error.to_string())
+                }
             };
             if let Some(problem) = problem {
                 self.replaced().insert(operation, problem.clone());
-                if let Err(error) = twins::check(&self, operation, precision, head_dim) {
+                if let Err(error) = reference_checks::check(&self, operation, precision, head_dim) {
                     bail!("{operation:?} failed its check ({problem}), and so did its portable form ({error})")
                 }
             }
@@ -94,7 +96,7 @@ fn adam_scalars<'a>(step: AdamStep) -> Vec<Argument<'a>> {
     arguments![gradient_scale, beta1, rest1, beta2, rest2, epsilon, shrink, step_size, root_correction]
 }
 
-impl Kernels for Gpu {
+impl Kernels for GpuKernels {
     fn name(&self) -> &'static str {
         "cuda"
     }
@@ -116,18 +118,18 @@ impl Kernels for Gpu {
         if matches!(weight.encoding, Encoding::Int8(_) | Encoding::Nf4(_)) {
             unless_portable!(self, Dequantize, freeze(weight, precision));
         }
-        let resident = Resident::new(weight, Some(precision), self.device())?;
-        Ok(Box::new(products::Weight { gpu: self.clone(), resident, precision }))
+        let matrix = DeviceWeight::new(weight, Some(precision), self.device())?;
+        Ok(Box::new(products::Weight { gpu: self.clone(), matrix, precision }))
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, precision: Precision, onto: Option<Tensor>) -> Result<Tensor> {
         unless_portable!(self, Products, matmul(a, b, precision, onto));
-        self.product((a, b), 1.0, precision, onto)
+        self.product(a, b, 1.0, precision, onto)
     }
 
     fn scaled_matmul(&self, a: &Tensor, b: &Tensor, scale: f64) -> Result<Tensor> {
         unless_portable!(self, Products, scaled_matmul(a, b, scale));
-        self.product((a, b), scale as f32, Precision::F32, None)
+        self.product(a, b, scale as f32, Precision::F32, None)
     }
 
     fn project(&self, x: &Tensor, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
@@ -207,8 +209,12 @@ impl Kernels for Gpu {
         unless_portable!(self, Logprobs, token_stats(logits, tokens, temperature));
         let (ids, stats) = (self.upload(tokens.iter().copied())?, self.floats(3 * tokens.len())?);
         self.each_row("token_stats", tokens.len(), arguments![logits, logits.dim(1)?, &ids, temperature, &stats])?;
-        let row =
-            |(&token, &[logprob, entropy, log_sum]): (&u32, &[f32; 3])| TokenStats { token, logprob, entropy, log_sum };
+        let row = |(&token, &[logprob, entropy, logsumexp]): (&u32, &[f32; 3])| TokenStats {
+            token,
+            logprob,
+            entropy,
+            logsumexp,
+        };
         Ok(tokens.iter().zip(stats.to_vec1()?.as_chunks().0).map(row).collect())
     }
 
@@ -216,7 +222,7 @@ impl Kernels for Gpu {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[Slopes],
+        slopes: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
         unless_portable!(self, Logprobs, logits_backward(logits, stats, slopes, temperature));
@@ -225,7 +231,7 @@ impl Kernels for Gpu {
             stats
                 .iter()
                 .zip(slopes)
-                .flat_map(|(row, slopes)| [row.log_sum, row.entropy, slopes.logprob, slopes.entropy]),
+                .flat_map(|(row, slopes)| [row.logsumexp, row.entropy, slopes.logprob, slopes.entropy]),
         )?;
         let arguments = arguments![&logits, logits.dim(1)?, &ids, &rows, temperature];
         self.each_value("logits_backward", logits.elem_count(), arguments).map(|()| logits)
@@ -261,7 +267,7 @@ impl Kernels for Gpu {
         &self,
         weight: &mut Tensor,
         gradient: &Tensor,
-        moments: &mut [Narrow; 2],
+        moments: &mut [Moments8bit; 2],
         step: AdamStep,
     ) -> Result<()> {
         unless_portable!(self, Adamw8bit, adamw_8bit(weight, gradient, moments, step));

@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::Gpu;
+use super::GpuKernels;
 use super::driver::{Gemm, Operand};
 use super::launch::arguments;
-use crate::kernels::resident::{Codes, Resident};
+use crate::kernels::device_weight::{Codes, DeviceWeight};
 use crate::kernels::{Frozen, Precision};
 
 fn precision_of(tensor: &Tensor) -> Precision {
@@ -16,7 +16,7 @@ fn precision_of(tensor: &Tensor) -> Precision {
     }
 }
 
-impl Gpu {
+impl GpuKernels {
     /// Copies `from`, or those `rows` of it, into the type of `to`.
     pub(super) fn convert(&self, from: &Tensor, rows: Option<&Tensor>, to: &Tensor) -> Result<()> {
         let arguments = arguments![from, precision_of(from), rows, to.dim(1)?, to, precision_of(to)];
@@ -38,7 +38,8 @@ impl Gpu {
     /// `onto + alpha · left · right`, which to cuBLAS is `rightᵀ · leftᵀ`.
     pub(super) fn product(
         &self,
-        (left, right): (&Tensor, &Tensor),
+        left: &Tensor,
+        right: &Tensor,
         alpha: f32,
         precision: Precision,
         onto: Option<Tensor>,
@@ -56,14 +57,14 @@ impl Gpu {
 }
 
 pub struct Weight {
-    pub gpu: Gpu,
-    pub resident: Resident,
+    pub gpu: GpuKernels,
+    pub matrix: DeviceWeight,
     pub precision: Precision,
 }
 
 impl Weight {
     fn floats(&self) -> Result<Tensor> {
-        let Resident { rows, cols, values, codes } = &self.resident;
+        let DeviceWeight { rows, cols, values, codes } = &self.matrix;
         let Some(Codes { table, per_row, scales, nested }) = codes else { return Ok(values.clone()) };
         let floats = self.gpu.driver.empty((*rows, *cols).into(), self.precision.dtype())?;
         let arguments = arguments![
@@ -84,21 +85,21 @@ impl Weight {
 
 impl Frozen for Weight {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.gpu.product((x, &self.floats()?.t()?), 1.0, self.precision, None)
+        self.gpu.product(x, &self.floats()?.t()?, 1.0, self.precision, None)
     }
 
     fn backward(&self, dy: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {
-        self.gpu.product((dy, &self.floats()?), 1.0, self.precision, onto)
+        self.gpu.product(dy, &self.floats()?, 1.0, self.precision, onto)
     }
 
     fn rows(&self, ids: &[u32]) -> Result<Tensor> {
-        if self.resident.codes.is_some() {
-            return self.resident.rows(ids);
+        if self.matrix.codes.is_some() {
+            return self.matrix.rows(ids);
         }
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.resident.rows) {
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.matrix.rows) {
             bail!("the embedding has no token {id}")
         }
-        let rows = self.gpu.floats((ids.len(), self.resident.cols))?;
-        self.gpu.convert(&self.resident.values, Some(&Tensor::new(ids, rows.device())?), &rows).map(|()| rows)
+        let rows = self.gpu.floats((ids.len(), self.matrix.cols))?;
+        self.gpu.convert(&self.matrix.values, Some(&Tensor::new(ids, rows.device())?), &rows).map(|()| rows)
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::Gpu;
+use super::GpuKernels;
 use super::launch::arguments;
 use super::products::Weight;
 use crate::kernels::{Frozen, LowRank, Precision, Projection};
@@ -16,7 +16,7 @@ const COLUMNS: usize = 64;
 const AMPLE_BLOCKS: usize = if cfg!(test) { 8 } else { 256 };
 const MOST_SPLITS: usize = 24;
 
-impl Gpu {
+impl GpuKernels {
     /// `weights` are those of the `projections`, and share a precision.
     pub(super) fn project_frozen(
         &self,

@@ -13,7 +13,7 @@ struct Scored {
     values: Tensor,
     /// `[kv_heads, queries * group, keys]`
     weights: Tensor,
-    log_sums: Tensor,
+    logsumexp: Tensor,
 }
 
 fn split_heads(x: &Tensor, kv_heads: usize, head_dim: usize) -> Result<Tensor> {
@@ -47,9 +47,9 @@ fn score(input: &Attention, segment: &Segment, first_row: usize) -> Result<Score
     let is_seen = Tensor::arange(0, cols as u32, queries.device())?.broadcast_le(&last_seen.unsqueeze(1)?)?;
     let mask = is_seen.to_dtype(queries.dtype())?.log()?;
     let scores = queries.matmul(&keys.t()?)?.broadcast_add(&mask)?;
-    let log_sums = scores.log_sum_exp(D::Minus1)?.unsqueeze(2)?;
-    let weights = scores.broadcast_sub(&log_sums)?.exp()?;
-    Ok(Scored { queries, keys, values, weights, log_sums })
+    let logsumexp = scores.log_sum_exp(D::Minus1)?.unsqueeze(2)?;
+    let weights = scores.broadcast_sub(&logsumexp)?.exp()?;
+    Ok(Scored { queries, keys, values, weights, logsumexp })
 }
 
 pub fn store(cache: &Tensor, rows: &Tensor, segments: &[Segment]) -> Result<()> {
@@ -62,14 +62,14 @@ pub fn store(cache: &Tensor, rows: &Tensor, segments: &[Segment]) -> Result<()> 
 }
 
 pub fn forward(input: &Attention) -> Result<Attended> {
-    let (mut outputs, mut log_sums, mut row) = (Vec::new(), Vec::new(), 0);
+    let (mut outputs, mut logsumexp, mut row) = (Vec::new(), Vec::new(), 0);
     for segment in input.segments {
         let scored = score(input, segment, row)?;
         outputs.push(join_heads(&scored.weights.matmul(&scored.values)?, segment.queries)?);
-        log_sums.push(join_heads(&scored.log_sums, segment.queries)?);
+        logsumexp.push(join_heads(&scored.logsumexp, segment.queries)?);
         row += segment.queries;
     }
-    Ok(Attended { output: Tensor::cat(&outputs, 0)?, log_sums: Tensor::cat(&log_sums, 0)? })
+    Ok(Attended { output: Tensor::cat(&outputs, 0)?, logsumexp: Tensor::cat(&logsumexp, 0)? })
 }
 
 pub fn backward(input: &Attention, dy: &Tensor) -> Result<AttentionGrads> {

@@ -2,8 +2,8 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use crate::kernels::team;
-use crate::seed::Seed;
+use crate::kernels::thread_pool;
+use crate::math::seed::Seed;
 
 /// The draw below which an input is dropped, and the factor for the others.
 pub fn rule(probability: f64) -> (u32, f32) {
@@ -12,7 +12,7 @@ pub fn rule(probability: f64) -> (u32, f32) {
 
 pub fn mask(rows: &[Seed], width: usize, probability: f64, device: &Device) -> Result<Tensor> {
     let ((threshold, kept), mut mask) = (rule(probability), vec![0.0; rows.len() * width]);
-    team::each(mask.chunks_mut(width).zip(rows), |(row, seed)| {
+    thread_pool::each(mask.chunks_mut(width).zip(rows), |(row, seed)| {
         for (index, pair) in row.chunks_mut(2).enumerate() {
             let bits = seed.at(index).bits();
             for (factor, draw) in pair.iter_mut().zip([bits as u32, (bits >> 32) as u32]) {

@@ -2,14 +2,14 @@
 
 pub mod attention;
 pub mod dropout;
-pub mod narrow;
+pub mod moments_8bit;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use super::resident::Resident;
+use super::device_weight::DeviceWeight;
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Slopes,
-    Stored, TokenStats, sampling,
+    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Stored,
+    TokenGrads, TokenStats, sampling,
 };
 
 #[derive(Clone)]
@@ -23,15 +23,15 @@ impl Portable {
 
 /// Widened a band of rows at a time for each product.
 struct Weight {
-    resident: Resident,
+    matrix: DeviceWeight,
     precision: Precision,
 }
 
 impl Weight {
     fn bands(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
         // A band stays in a CPU's cache, and is worth its launches on a GPU.
-        let values: usize = if self.resident.values.device().is_cpu() { 1 << 21 } else { 1 << 24 };
-        let (rows, band) = (self.resident.rows, values.div_ceil(self.resident.cols));
+        let values: usize = if self.matrix.values.device().is_cpu() { 1 << 21 } else { 1 << 24 };
+        let (rows, band) = (self.matrix.rows, values.div_ceil(self.matrix.cols));
         (0..rows).step_by(band).map(move |start| start..rows.min(start + band))
     }
 }
@@ -44,20 +44,20 @@ fn product(a: &Tensor, b: &Tensor, precision: Precision, onto: Option<Tensor>) -
 
 impl Frozen for Weight {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let parts = self.bands().map(|band| product(x, &self.resident.band(band)?.t()?, self.precision, None));
+        let parts = self.bands().map(|band| product(x, &self.matrix.band(band)?.t()?, self.precision, None));
         Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?.contiguous()
     }
 
     fn backward(&self, dy: &Tensor, mut onto: Option<Tensor>) -> Result<Tensor> {
         for band in self.bands() {
             let dy = dy.narrow(1, band.start, band.len())?.contiguous()?;
-            onto = Some(product(&dy, &self.resident.band(band)?, self.precision, onto)?);
+            onto = Some(product(&dy, &self.matrix.band(band)?, self.precision, onto)?);
         }
         Ok(onto.expect("a weight has rows"))
     }
 
     fn rows(&self, ids: &[u32]) -> Result<Tensor> {
-        self.resident.rows(ids)
+        self.matrix.rows(ids)
     }
 }
 
@@ -84,7 +84,7 @@ impl Kernels for Portable {
     fn freeze(&self, stored: Stored, precision: Precision) -> Result<Box<dyn Frozen>> {
         // A CPU widens bf16 as it goes, which an older GPU cannot.
         let floats = (precision != Precision::F32 || !self.device.is_cpu()).then_some(precision);
-        Ok(Box::new(Weight { resident: Resident::new(stored, floats, &self.device)?, precision }))
+        Ok(Box::new(Weight { matrix: DeviceWeight::new(stored, floats, &self.device)?, precision }))
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, precision: Precision, onto: Option<Tensor>) -> Result<Tensor> {
@@ -138,13 +138,17 @@ impl Kernels for Portable {
 
     fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
         let scaled = (logits / f64::from(temperature))?;
-        let log_sums = scaled.log_sum_exp(D::Minus1)?;
-        let logprobs = scaled.broadcast_sub(&log_sums.unsqueeze(1)?)?;
+        let logsumexp = scaled.log_sum_exp(D::Minus1)?;
+        let logprobs = scaled.broadcast_sub(&logsumexp.unsqueeze(1)?)?;
         let entropy: Vec<f32> = (logprobs.exp()? * &logprobs)?.sum(1)?.neg()?.to_vec1()?;
         let picked: Vec<f32> = logprobs.gather(&column(tokens.iter().copied(), logits)?, 1)?.squeeze(1)?.to_vec1()?;
-        let log_sums: Vec<f32> = log_sums.to_vec1()?;
-        let row =
-            |i: usize| TokenStats { token: tokens[i], logprob: picked[i], entropy: entropy[i], log_sum: log_sums[i] };
+        let logsumexp: Vec<f32> = logsumexp.to_vec1()?;
+        let row = |i: usize| TokenStats {
+            token: tokens[i],
+            logprob: picked[i],
+            entropy: entropy[i],
+            logsumexp: logsumexp[i],
+        };
         Ok((0..tokens.len()).map(row).collect())
     }
 
@@ -152,13 +156,13 @@ impl Kernels for Portable {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[Slopes],
+        slopes: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
         let by_logprob = column(slopes.iter().map(|slopes| slopes.logprob / temperature), &logits)?;
-        let log_sums = column(stats.iter().map(|row| row.log_sum), &logits)?;
+        let logsumexp = column(stats.iter().map(|row| row.logsumexp), &logits)?;
         let tokens = column(stats.iter().map(|row| row.token), &logits)?;
-        let logprobs = (logits / f64::from(temperature))?.broadcast_sub(&log_sums)?;
+        let logprobs = (logits / f64::from(temperature))?.broadcast_sub(&logsumexp)?;
         let mut factors = by_logprob.clone();
         if slopes.iter().any(|slopes| slopes.entropy != 0.0) {
             let by_entropy = column(slopes.iter().map(|slopes| slopes.entropy / temperature), &logprobs)?;

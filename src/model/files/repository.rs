@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::data::read_text;
 use crate::error::{Refusal, refusal};
 use crate::hub::{Kind, Remote};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 pub struct Repository {
     pub name: String,

@@ -7,10 +7,10 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, Value, context};
 use regex::Regex;
 
+use crate::chat::message::{Message, Role};
+use crate::chat::thinking;
 use crate::data::{Data, Fields};
-use crate::message::{Message, Role};
 use crate::template::jinja;
-use crate::thinking;
 
 /// Stands for the model's reply, to find what a chat template puts after one.
 pub const REPLY: &str = "<a reply>";

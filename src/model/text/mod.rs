@@ -17,11 +17,11 @@ use self::escape::Escaper;
 pub use self::labels::Labelled;
 use self::words::Words;
 use super::Repository;
+use crate::chat::message::{Conversation, Message, Role, Text};
+use crate::chat::thinking;
 use crate::data::{Fields, read_text};
 use crate::error::{Refusal, refusal};
-use crate::message::{Conversation, Message, Role, Text};
 use crate::template::describe;
-use crate::thinking;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,

@@ -55,7 +55,7 @@ impl Chart {
 }
 
 fn merged(points: &[Point]) -> Point {
-    let mean = |part: &dyn Fn(&Point) -> Option<f64>| crate::stats::mean(points.iter().filter_map(part));
+    let mean = |part: &dyn Fn(&Point) -> Option<f64>| crate::math::stats::mean(points.iter().filter_map(part));
     let range = mean(&|point| Some(point.2?[0])).zip(mean(&|point| Some(point.2?[1])));
     Point(
         points[points.len() - 1].0,

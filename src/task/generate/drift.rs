@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Task, Trial, broken, field};
 use crate::data::{Data, fields_of};
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 use crate::template::unified_diff;
 
 #[derive(Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use minijinja::{Error, Value};
 use serde::Deserialize;
 
 use crate::data::Data;
-use crate::seed::Seed;
+use crate::math::seed::Seed;
 use crate::template::jinja::failure;
 
 const MAX_LENGTH: usize = 1000;

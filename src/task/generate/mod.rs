@@ -14,8 +14,8 @@ pub use self::probes::probes;
 use super::Task;
 use crate::data::Data;
 use crate::error::{Refusal, refusal};
+use crate::math::seed::Seed;
 use crate::sandbox::Sandbox;
-use crate::seed::Seed;
 
 /// Runs code as if it were the answer to a task.
 pub trait Trial: Sync {

@@ -9,8 +9,8 @@ use super::inputs::Input;
 use super::{Task, field};
 use crate::data::{Data, Fields};
 use crate::error::refusal;
+use crate::math::seed::Seed;
 use crate::sandbox::{Failure, Sandbox};
-use crate::seed::Seed;
 
 /// Past this share, guessing one outcome is nearly as good as finding the function.
 const MAX_CONSTANT_SHARE: f64 = 0.9;
@@ -23,10 +23,10 @@ fn key(arguments: &[Data]) -> String {
     Vec::from_iter(arguments.iter().map(Data::repr)).join(", ")
 }
 
-pub fn probes(slots: &[(Task, Seed)], counts: (usize, usize), sandbox: &Sandbox) -> Result<Vec<Task>> {
+pub fn probes(slots: &[(Task, Seed)], examples: usize, cases: usize, sandbox: &Sandbox) -> Result<Vec<Task>> {
     let row = &slots[0].0;
     let (name, code): (String, String) = (field(row, "name")?, field(row, "reference_code")?);
-    let chosen = slots.iter().map(|(task, seed)| choose(task, *seed, counts)).collect::<Result<Vec<_>>>()?;
+    let chosen = slots.iter().map(|(task, seed)| choose(task, *seed, examples, cases)).collect::<Result<Vec<_>>>()?;
 
     // Each distinct input is run once, for all of the row's tasks together.
     let distinct: IndexMap<String, Arguments> =
@@ -73,7 +73,7 @@ pub fn probes(slots: &[(Task, Seed)], counts: (usize, usize), sandbox: &Sandbox)
 }
 
 /// The inputs to show, and those to score by.
-fn choose(task: &Task, seed: Seed, (examples, cases): (usize, usize)) -> Result<[Vec<Arguments>; 2]> {
+fn choose(task: &Task, seed: Seed, examples: usize, cases: usize) -> Result<[Vec<Arguments>; 2]> {
     let inputs: Vec<Input> = field(task, "inputs")?;
     let edge_cases: Vec<Arguments> =
         task.field("edge_cases").map(|_| field(task, "edge_cases")).transpose()?.unwrap_or_default();

@@ -7,11 +7,12 @@ use regex::Regex;
 use crate::config::ColumnType;
 use crate::data::{Data, excerpt};
 use crate::error::{Refusal, refusal};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 /// An error comes with its row. Between semicolons, the decimal mark is a comma.
 pub fn read(
-    (name, given): (&str, Option<ColumnType>),
+    name: &str,
+    given: Option<ColumnType>,
     cells: &[&str],
     has_decimal_comma: bool,
     progress: &Progress,

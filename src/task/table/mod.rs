@@ -11,16 +11,11 @@ use self::layout::{Layout, filled};
 use super::files::ColumnTypes;
 use crate::data::{Fields, Rows, check_row_size};
 use crate::error::{Refusal, refusal};
-use crate::progress::Progress;
+use crate::system::progress::Progress;
 
 const TOTALS: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", "average", "mean"];
 
-pub fn parse(
-    text: &str,
-    (path, is_tsv): (&Path, bool),
-    types: &ColumnTypes,
-    progress: &Progress,
-) -> Result<Rows, Refusal> {
+pub fn parse(text: &str, path: &Path, is_tsv: bool, types: &ColumnTypes, progress: &Progress) -> Result<Rows, Refusal> {
     let place = |record: &StringRecord| format!("{}:{}", path.display(), layout::line_of(record, text));
     let mut layout = Layout::find(text, is_tsv).map_err(|problem| problem.at(path.display()))?;
     if let Some(record) = layout.badly_quoted(text) {
@@ -75,7 +70,7 @@ pub fn parse(
             _ => seen.push(name.clone()),
         }
         let given = types.iter().find(|(other, _)| plain_name(other) == name).map(|(_, kind)| *kind);
-        let values = columns::read((&name, given), &cells, layout.separator == b';', progress)
+        let values = columns::read(&name, given, &cells, layout.separator == b';', progress)
             .map_err(|(row, problem)| problem.at(&rows[row].0))?;
         for ((_, fields), value) in rows.iter_mut().zip(values) {
             fields.extend([(name.clone(), value.clone()), (typed.to_owned(), value)]);

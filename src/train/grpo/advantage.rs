@@ -1,7 +1,7 @@
 //! Advantages from rewards.
 
 use crate::config::Scaling;
-use crate::stats::{deviation, mean};
+use crate::math::stats::{deviation, mean};
 
 const DEVIATION_FLOOR: f64 = 1e-4;
 

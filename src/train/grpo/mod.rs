@@ -15,10 +15,10 @@ use self::loss::{Token, token_loss};
 use super::{Gradient, Step};
 use crate::config::{Grpo, LossType};
 use crate::engine::Decoding;
-use crate::kernels::{Slopes, TokenStats};
-use crate::model::{Family, Grads, Net, Params, Position, Scoring, Trace};
-use crate::rollout::{Episode, Player, Stop, Turn, cheat_rates};
-use crate::seed::Seed;
+use crate::kernels::{TokenGrads, TokenStats};
+use crate::math::seed::Seed;
+use crate::model::{Family, Grads, Params, Policy, Position, Scoring, Trace};
+use crate::rollout::{Episode, Rollouts, Stop, Turn, cheat_rates};
 use crate::store::Metrics;
 
 /// One batch of episodes as the loss sees it: tokens and advantages, never text.
@@ -56,10 +56,10 @@ struct Sample {
 impl Round {
     fn new(episodes: &[Episode], settings: &Grpo) -> Self {
         let covered = |episode: &Episode| {
-            let turns = episode.turns.iter().flat_map(|Turn { completion, bridge, .. }| {
+            let turns = episode.turns.iter().flat_map(|Turn { completion, feedback_tokens, .. }| {
                 let counts =
                     episode.stop != Some(Stop::Error) && (completion.stopped || !settings.mask_truncated_completions);
-                repeat_n(counts, completion.tokens.len()).chain(repeat_n(false, bridge.len()))
+                repeat_n(counts, completion.tokens.len()).chain(repeat_n(false, feedback_tokens.len()))
             });
             Vec::from_iter(turns)
         };
@@ -102,13 +102,13 @@ impl Round {
 pub fn gradient(
     step: &Step,
     settings: &Grpo,
-    (player, reference): (Player, &Params),
+    (rollouts, reference): (Rollouts, &Params),
     replayed: Option<&Round>,
 ) -> Result<Gradient> {
     let mut trace = (settings.reuse_activations == Some(true) && replayed.is_none()).then(Trace::default);
     let (mut round, episodes, times) = match replayed {
         Some(round) => (round.clone(), Vec::new(), Metrics::default()),
-        None => sample(step, settings, (player, reference), trace.as_mut())?,
+        None => sample(step, settings, (rollouts, reference), trace.as_mut())?,
     };
     let mut metrics = round.metrics.clone();
     metrics.0.extend(times.0);
@@ -124,7 +124,7 @@ pub fn gradient(
 fn sample(
     step: &Step,
     settings: &Grpo,
-    (player, reference): (Player, &Params),
+    (rollouts, reference): (Rollouts, &Params),
     trace: Option<&mut Trace>,
 ) -> Result<(Round, Vec<Episode>, Metrics)> {
     let decoding = Decoding {
@@ -137,7 +137,7 @@ fn sample(
         min_length: settings.min_completion_length,
         max_length: settings.max_completion_length,
     };
-    let (mut episodes, mut times) = player.play(step.net, &step.examples, decoding, settings.max_turns, trace)?;
+    let (mut episodes, mut times) = rollouts.play(step.policy, &step.examples, decoding, settings.max_turns, trace)?;
     let rewards: Vec<Option<f64>> = episodes.iter().map(|episode| episode.reward).collect();
     let advantages = advantage::advantages(&rewards, settings.num_generations, settings.scale_rewards.scaling());
     for (episode, advantage) in episodes.iter_mut().zip(advantages) {
@@ -145,11 +145,11 @@ fn sample(
     }
 
     let mut round = Round::new(&episodes, settings);
-    cheat_rates(&episodes, player.judge).into_iter().for_each(|(name, rate)| round.metrics.set(name, rate));
+    cheat_rates(&episodes, rollouts.scorer).into_iter().for_each(|(name, rate)| round.metrics.set(name, rate));
     if settings.beta > 0.0 {
-        let (started, net) = (Instant::now(), Net { params: reference, ..step.net });
+        let (started, policy) = (Instant::now(), Policy { params: reference, ..step.policy });
         let stats = step.passes((decoding.temperature, decoding.group_size), |scoring| {
-            net.token_stats(&round.families(None, None), scoring)
+            policy.token_stats(&round.families(None, None), scoring)
         })?;
         let logprobs = |tokens: &Vec<TokenStats>| Vec::from_iter(tokens.iter().map(|token| token.logprob));
         round.fill(stats.iter().map(|group| group.iter().map(logprobs).collect()).collect(), |sample| {
@@ -169,18 +169,18 @@ fn differentiate(
     metrics: &mut Metrics,
 ) -> Result<(Grads, f64)> {
     let (completions, tokens) = (settings.prompts_per_step * settings.num_generations, round.token_count.max(1) as f64);
-    let (started, mut grads) = (Instant::now(), Grads::zero(step.net.params));
+    let (started, mut grads) = (Instant::now(), Grads::zero(step.policy.params));
     let (mut loss, mut kl, mut clipped) = (0.0, 0.0, [0.0; 2]);
     let mut olds: Vec<_> = round.groups.iter().map(|group| vec![Vec::new(); group.samples.len()]).collect();
     let families = round.families(Some(step.seed.of("dropout")), trace);
-    let surveys = survey::survey(round, settings, || step.net.token_stats(&families, scoring))?;
+    let surveys = survey::survey(round, settings, || step.policy.token_stats(&families, scoring))?;
     let kept = surveys.iter().flatten().flat_map(|survey| &survey.entropy_mask).filter(|is_kept| **is_kept).count();
     let mut visit = |at: Position, &TokenStats { logprob, entropy, .. }: &TokenStats| {
         let (sample, survey) = (&round.groups[at.family].samples[at.completion], &surveys[at.family][at.completion]);
         let old = sample.old.get(at.token).copied().unwrap_or(logprob);
         olds[at.family][at.completion].push(old);
         if !sample.covered[at.token] {
-            return Slopes::default();
+            return TokenGrads::default();
         }
         let token = Token {
             logprob: logprob.into(),
@@ -201,9 +201,9 @@ fn differentiate(
         kl += token.kl / tokens;
         let ratios = if survey.sequence.is_some() { by_sequence } else { tokens };
         clipped.iter_mut().zip(token.clipped).for_each(|(share, is_clipped)| *share += f64::from(is_clipped) / ratios);
-        Slopes { logprob: (loss_scale * token.slope / divisor) as f32, entropy: (loss_scale * by_entropy) as f32 }
+        TokenGrads { logprob: (loss_scale * token.slope / divisor) as f32, entropy: (loss_scale * by_entropy) as f32 }
     };
-    let backward = step.net.backpropagate(&families, scoring, &mut visit, &mut grads)?;
+    let backward = step.policy.backpropagate(&families, scoring, &mut visit, &mut grads)?;
     round.fill(olds, |sample| &mut sample.old);
 
     ensure!((kl as f32).is_finite(), "the KL is not finite");

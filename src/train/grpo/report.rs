@@ -2,18 +2,19 @@
 
 use super::advantage::scored;
 use crate::config::Grpo;
+use crate::math::stats::{deviation, mean, mean_with_unscored};
 use crate::rollout::{Episode, Stop, can_be_solved};
-use crate::stats::{deviation, mean, mean_with_unscored};
 use crate::store::Metrics;
 
 pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
     let mut metrics = Metrics::default();
     let rewards: Vec<Option<f64>> = episodes.iter().map(|episode| episode.reward).collect();
-    let judged: Vec<&Episode> = episodes.iter().filter(|episode| episode.stop != Some(Stop::Error)).collect();
-    metrics.set("reward", mean_with_unscored(rewards.iter().flatten().copied(), episodes.len() - judged.len()));
+    let scored_episodes: Vec<&Episode> = episodes.iter().filter(|episode| episode.stop != Some(Stop::Error)).collect();
+    metrics
+        .set("reward", mean_with_unscored(rewards.iter().flatten().copied(), episodes.len() - scored_episodes.len()));
     metrics.set("reward_std", deviation(&scored(&rewards)));
-    for name in judged[0].verdict().terms.keys() {
-        let values: Vec<f64> = judged.iter().filter_map(|episode| episode.verdict().terms[name]).collect();
+    for name in scored_episodes[0].verdict().terms.keys() {
+        let values: Vec<f64> = scored_episodes.iter().filter_map(|episode| episode.verdict().terms[name]).collect();
         metrics.set(format!("rewards/{name}/mean"), mean(values.iter().copied()));
         metrics.set(format!("rewards/{name}/std"), deviation(&values));
     }
@@ -24,9 +25,9 @@ pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
         "solve_rate",
         mean(episodes.iter().map(|episode| episode.verdict().solved.into())).filter(|_| can_be_solved(episodes)),
     );
-    metrics.set("errors", episodes.len() - judged.len());
+    metrics.set("errors", episodes.len() - scored_episodes.len());
     if settings.max_turns > 1 {
-        metrics.set("turns", mean(judged.iter().map(|episode| episode.turns.len() as f64)));
+        metrics.set("turns", mean(scored_episodes.iter().map(|episode| episode.turns.len() as f64)));
     }
 
     let completions = || episodes.iter().flat_map(Episode::completions);

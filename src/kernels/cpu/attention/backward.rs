@@ -8,7 +8,7 @@ use super::{Bundle, KEY_BLOCK, Operands, transposed};
 use crate::kernels::cpu::math::{dot, exp};
 use crate::kernels::cpu::tile::{Isa, Right};
 use crate::kernels::cpu::view::{Floats, Out, Scattered, View, fresh, spans};
-use crate::kernels::{Attended, Attention, AttentionGrads, Kv, team};
+use crate::kernels::{Attended, Attention, AttentionGrads, Kv, thread_pool};
 
 /// How a family is cut into tasks. Neither may depend on the thread count.
 const TASKS_PER_FAMILY: usize = 4;
@@ -46,7 +46,7 @@ struct Partial {
 
 struct Upstream<'a> {
     output: Floats<'a>,
-    log_sums: Floats<'a>,
+    logsumexp: Floats<'a>,
     dy: Floats<'a>,
 }
 
@@ -54,7 +54,7 @@ pub fn backward(isa: Isa, input: &Attention, attended: &Attended, dy: &Tensor) -
     let operands = Operands::new(isa, input)?;
     let upstream = Upstream {
         output: Floats::of(&attended.output)?,
-        log_sums: Floats::of(&attended.log_sums)?,
+        logsumexp: Floats::of(&attended.logsumexp)?,
         dy: Floats::of(dy)?,
     };
     let parts = operands.families.iter();
@@ -64,7 +64,7 @@ pub fn backward(isa: Isa, input: &Attention, attended: &Attended, dy: &Tensor) -
     let mut partials = Vec::new();
     let write = |queries: &mut _| {
         let queries = Scattered::new(queries);
-        partials = team::map(tasks.iter(), |&(head, bundles): &(usize, &[Bundle])| {
+        partials = thread_pool::map(tasks.iter(), |&(head, bundles): &(usize, &[Bundle])| {
             let covering = |in_prefix| KvSums::covering(bundles, in_prefix, operands.head_dim);
             let mut partial = Partial { own: covering(false), prefix: covering(true) };
             let add_bundle = if isa.width == 16 { add_bundle::<16> } else { add_bundle::<32> };
@@ -112,10 +112,10 @@ unsafe fn add_bundle<const W: usize>(
     let dy = operands.gather(&upstream.dy, head, bundle, 1.0, step);
     let (query_panel, dy_panel) = (transposed(&queries, W, head_dim), transposed(&dy, W, head_dim));
     // Empty lanes get weight 0. `means` is each softmax's weighted mean of its weights' gradients.
-    let (mut log_sums, mut means) = ([f32::INFINITY; W], [0.0; W]);
+    let (mut logsumexp, mut means) = ([f32::INFINITY; W], [0.0; W]);
     for (index, lane) in bundle.lanes.clone().enumerate() {
         let span = operands.span_of(head, lane);
-        log_sums[index] = upstream.log_sums[operands.head_of(head, lane)];
+        logsumexp[index] = upstream.logsumexp[operands.head_of(head, lane)];
         means[index] = dot(&upstream.output[span.clone()], &upstream.dy[span]);
     }
 
@@ -142,7 +142,7 @@ unsafe fn add_bundle<const W: usize>(
             operands.hide(sight, rows.start, weights);
             for (weights, d_scores) in weights.iter_mut().zip(d_scores.iter_mut()) {
                 for lane in 0..W {
-                    weights[lane] = exp(weights[lane] - log_sums[lane]);
+                    weights[lane] = exp(weights[lane] - logsumexp[lane]);
                     d_scores[lane] = weights[lane] * (d_scores[lane] - means[lane]);
                 }
             }

@@ -10,7 +10,7 @@ use crate::kernels::cpu::convert;
 use crate::kernels::cpu::math::{exp, larger, largest};
 use crate::kernels::cpu::tile::{Isa, Right};
 use crate::kernels::cpu::view::{Out, Scattered, View, fresh, spans};
-use crate::kernels::{Attended, Attention, team};
+use crate::kernels::{Attended, Attention, thread_pool};
 
 /// Finite, so that a lane that has seen no key yet is rescaled by 1 and not by NaN.
 const NO_SCORE: f32 = -1e30;
@@ -32,7 +32,7 @@ pub fn forward(isa: Isa, input: &Attention) -> Result<Attended> {
     let tasks: Vec<_> =
         (0..operands.kv_heads).flat_map(|head| bundles.clone().map(move |bundle| (head, bundle))).collect();
     let (rows, head_dim) = (input.queries.dim(0)?, operands.head_dim);
-    let mut log_sums = vec![0.0; operands.queries.len() / head_dim];
+    let mut logsumexp = vec![0.0; operands.queries.len() / head_dim];
     let write = |output: &mut _| {
         let output = Scattered::new(output);
         // SAFETY: on x86 an `Isa` implies AVX2, and each lane is in one bundle.
@@ -45,14 +45,18 @@ pub fn forward(isa: Isa, input: &Attention) -> Result<Attended> {
             }
             tops
         };
-        for (&(head, bundle), of_lanes) in tasks.iter().zip(team::map(tasks.iter(), attend)) {
-            bundle.lanes.clone().zip(of_lanes).for_each(|(lane, value)| log_sums[operands.head_of(head, lane)] = value);
+        for (&(head, bundle), of_lanes) in tasks.iter().zip(thread_pool::map(tasks.iter(), attend)) {
+            bundle
+                .lanes
+                .clone()
+                .zip(of_lanes)
+                .for_each(|(lane, value)| logsumexp[operands.head_of(head, lane)] = value);
         }
     };
     Ok(Attended {
         // SAFETY: the bundles cover every lane.
         output: unsafe { fresh(input.queries.shape(), write) }?,
-        log_sums: Tensor::from_vec(log_sums, (rows, ()), &Device::Cpu)?,
+        logsumexp: Tensor::from_vec(logsumexp, (rows, ()), &Device::Cpu)?,
     })
 }
 
@@ -82,7 +86,7 @@ unsafe fn attend<const W: usize>(operands: &Operands, head: usize, bundle: &Bund
     let mut panels = Vec::new();
     for sight in bundle.sights.iter().filter(is_narrow) {
         panels.resize(KEY_BLOCK * head_dim.next_multiple_of(W), 0.0);
-        attend_narrowly(operands, head, sight, (&queries, &mut panels), &mut running);
+        attend_narrowly(operands, head, sight, &queries, &mut panels, &mut running);
     }
     running
 }
@@ -121,7 +125,8 @@ fn attend_narrowly(
     operands: &Operands,
     head: usize,
     sight: &Sight,
-    (queries, panels): (&[f32], &mut [f32]),
+    queries: &[f32],
+    panels: &mut [f32],
     running: &mut Running,
 ) {
     let (isa, head_dim, lanes) = (operands.isa, operands.head_dim, sight.lanes.len());

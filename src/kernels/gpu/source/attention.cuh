@@ -87,10 +87,10 @@ template <class Visit> DEVICE void each_key_tile(const Span* spans, Range lines,
     }
 }
 
-// `per_block` is at most TILE. Outputs and log-sums are written for each `blockIdx.z`.
+// `per_block` is at most TILE. Outputs and logsumexps are written for each `blockIdx.z`.
 KERNEL attention(const float* queries, const float* prefix_keys, const float* prefix_values, const float* own_keys,
                  const float* own_values, const Span* spans, u32 line_count, u32 group, u32 dim, u32 per_block,
-                 float* outputs, float* log_sums) {
+                 float* outputs, float* logsumexp) {
     Tiles tiles(dim, 2);
     Range lines = {blockIdx.x * per_block, min(line_count, (blockIdx.x + 1) * per_block)};
     bool is_mine = lines.start + tiles.line < lines.end;
@@ -128,41 +128,41 @@ KERNEL attention(const float* queries, const float* prefix_keys, const float* pr
     slot += (size_t)blockIdx.z * line_count * gridDim.y;
     multiply(sum, total == 0 ? 0 : 1 / total);
     tiles.save(sum, outputs, slot);
-    if (tiles.lane == 0) log_sums[slot] = top + logf(total);
+    if (tiles.lane == 0) logsumexp[slot] = top + logf(total);
 }
 
-// Joins `splits` partial results: by their softmax mass if they have log-sums, and otherwise as a plain sum.
-KERNEL merge(const float* parts, const float* part_log_sums, u32 splits, u32 dim, float* whole, float* log_sums, u32 count) {
+// Joins `splits` partial results: by their softmax mass if they have logsumexps, and otherwise as a plain sum.
+KERNEL merge(const float* parts, const float* part_logsumexp, u32 splits, u32 dim, float* whole, float* logsumexp, u32 count) {
     u32 i = element();
     if (i >= count) return;
     float sum = 0;
-    if (!part_log_sums) {
+    if (!part_logsumexp) {
         for (u32 split = 0; split < splits; split++) sum += parts[(size_t)split * count + i];
         whole[i] = sum;
         return;
     }
     u32 slot = i / dim, slots = count / dim;
     float top = -3e38f, total = 0;
-    for (u32 split = 0; split < splits; split++) top = fmaxf(top, part_log_sums[split * slots + slot]);
+    for (u32 split = 0; split < splits; split++) top = fmaxf(top, part_logsumexp[split * slots + slot]);
     for (u32 split = 0; split < splits; split++) {
-        float weight = expf(part_log_sums[split * slots + slot] - top);
+        float weight = expf(part_logsumexp[split * slots + slot] - top);
         total += weight;
         sum += weight * parts[(size_t)split * count + i];
     }
     whole[i] = total == 0 ? 0 : sum / total;
-    if (i % dim == 0) log_sums[slot] = top + logf(total);
+    if (i % dim == 0) logsumexp[slot] = top + logf(total);
 }
 
 // The queries' gradient. Also writes `means`: each line's weighted mean of its weights' gradients.
 KERNEL attention_backward_queries(const float* queries, const float* prefix_keys, const float* prefix_values,
                                   const float* own_keys, const float* own_values, const Span* spans, u32 line_count,
-                                  u32 group, u32 dim, const float* outputs, const float* log_sums, const float* dy,
+                                  u32 group, u32 dim, const float* outputs, const float* logsumexp, const float* dy,
                                   float* d_queries, float* means) {
     Tiles tiles(dim, 3);
     Range lines = {blockIdx.x * TILE, min(line_count, (blockIdx.x + 1) * TILE)};
     bool is_mine = lines.start + tiles.line < lines.end;
     size_t slot = query_slot(lines.start + tiles.line, group);
-    float scale = 1 / sqrtf(dim), log_sum = is_mine ? log_sums[slot] : 0, mean = 0;
+    float scale = 1 / sqrtf(dim), line_logsumexp = is_mine ? logsumexp[slot] : 0, mean = 0;
     if (is_mine) for (u32 c = 0; c < dim; c++) mean = fmaf(dy[slot * dim + c], outputs[slot * dim + c], mean);
     float4 sum[QUADS] = {};
     tiles.load(1, queries, slot, is_mine);
@@ -179,7 +179,7 @@ KERNEL attention_backward_queries(const float* queries, const float* prefix_keys
         if (seen) {
             tiles.dots(1, scores);
             UNROLL for (u32 j = 0; j < PER_LANE; j++) {
-                float weight = tiles.other(j) < seen ? expf(scores[j] * scale - log_sum) : 0;
+                float weight = tiles.other(j) < seen ? expf(scores[j] * scale - line_logsumexp) : 0;
                 tiles.weights()[tiles.other(j)] = weight * (d_weights[j] - mean) * scale;
             }
         }
@@ -193,7 +193,7 @@ KERNEL attention_backward_queries(const float* queries, const float* prefix_keys
 
 // The gradients of one part's keys and values, for each `blockIdx.z`.
 KERNEL attention_backward_keys(const float* queries, const float* keys, const float* values, u32 key_count, u32 part,
-                               const Span* spans, u32 line_count, u32 group, u32 dim, const float* log_sums,
+                               const Span* spans, u32 line_count, u32 group, u32 dim, const float* logsumexp,
                                const float* dy, const float* means, float* d_keys, float* d_values) {
     Tiles tiles(dim, 3);
     u32 first_key = blockIdx.x * TILE, key = first_key + tiles.line;
@@ -221,7 +221,7 @@ KERNEL attention_backward_keys(const float* queries, const float* keys, const fl
         UNROLL for (u32 j = 0; j < PER_LANE; j++) {
             u32 line = first + tiles.other(j);
             Range seen = line < lines.end ? spans[line / group].parts[part] : Range{0, 0};
-            weights[j] = key >= seen.start && key < seen.end ? expf(weights[j] * scale - log_sums[query_slot(line, group)]) : 0;
+            weights[j] = key >= seen.start && key < seen.end ? expf(weights[j] * scale - logsumexp[query_slot(line, group)]) : 0;
             tiles.weights()[tiles.other(j)] = weights[j];
         }
         __syncthreads();

@@ -1,0 +1,97 @@
+//! Finds the answer in a completion.
+
+mod diff;
+mod fences;
+mod fields;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use self::fields::Form;
+use crate::config::{AnswerFormat, Compiler, Sees};
+use crate::error::Refusal;
+use crate::task::Task;
+use crate::template::{Template, unified_diff};
+
+#[derive(Default, Serialize)]
+pub struct Answer {
+    /// The whole completion, with any thinking.
+    pub text: String,
+    pub code: String,
+    /// Whether the completion has the form that was asked for.
+    pub valid: bool,
+    #[serde(flatten)]
+    details: Option<Details>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Details {
+    Fields { fields: BTreeMap<String, String>, valid_fields: usize },
+    Diff { changed_lines: usize, error: String },
+}
+
+pub enum Parser {
+    Text,
+    /// Holds the language.
+    CodeBlock(String),
+    Fields(Form),
+    /// Holds the template of the text to patch.
+    Diff(Template),
+}
+
+impl Parser {
+    pub fn new(format: &AnswerFormat, compiler: &mut Compiler) -> Result<Self, Refusal> {
+        let or_python = |language: &Option<String>| language.as_deref().unwrap_or("python").to_owned();
+        Ok(match format {
+            AnswerFormat::Text => Self::Text,
+            AnswerFormat::CodeBlock { language } => Self::CodeBlock(or_python(language)),
+            AnswerFormat::Fields { fields, code, language } => {
+                Self::Fields(Form::new(fields, code.as_deref(), or_python(language), compiler.origins)?)
+            }
+            AnswerFormat::Diff { original } => {
+                Self::Diff(compiler.template("answer.original", original, Sees::Task)?)
+            }
+        })
+    }
+
+    /// With `is_thinking`, the completion starts inside a thinking section.
+    pub fn parse(&self, task: &Task, completion: &str, is_thinking: bool) -> Result<Answer, Refusal> {
+        let text = crate::chat::thinking::answer_after(completion, is_thinking).unwrap_or_default();
+        let plain =
+            |code: String, well_formed| Answer { valid: well_formed && !code.is_empty(), code, ..Answer::default() };
+        let answer = match self {
+            Self::Text => plain(fences::trimmed(text), true),
+            Self::CodeBlock(language) => {
+                let (code, is_closed) = fences::code_in(text, language);
+                plain(code, is_closed)
+            }
+            Self::Fields(form) => form.parse(text),
+            Self::Diff(original) => diff::parse(&original.render(&task.scope())?, text),
+        };
+        Ok(Answer { text: completion.to_owned(), ..answer })
+    }
+
+    /// An answer of this form that holds `code`, with nothing parsed.
+    pub fn of_code(&self, code: &str) -> Answer {
+        let blank = match self {
+            Self::Text | Self::CodeBlock(_) => Answer::default(),
+            Self::Fields(form) => form.parse(""),
+            Self::Diff(_) => diff::parse("", ""),
+        };
+        Answer { text: code.to_owned(), code: code.to_owned(), valid: true, ..blank }
+    }
+
+    /// A well-formed completion that submits `code`.
+    pub fn completion(&self, task: &Task, code: &str) -> Result<String, Refusal> {
+        Ok(match self {
+            Self::Text => code.to_owned(),
+            Self::CodeBlock(language) => fences::fenced(language, code),
+            Self::Fields(form) => form.completion(code),
+            Self::Diff(original) => fences::fenced("diff", &unified_diff(&original.render(&task.scope())?, code, 3)),
+        })
+    }
+}

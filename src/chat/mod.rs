@@ -1,0 +1,4 @@
+//! Conversations as text: messages, and the thinking section of a reply.
+
+pub mod message;
+pub mod thinking;

@@ -1,0 +1,160 @@
+use super::cases::Heads;
+use super::*;
+use crate::kernels::available;
+use crate::kernels::gpu::GpuKernels;
+use crate::kernels::gpu::emulator::Emulator;
+use crate::math::seed::Seed;
+
+const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::Bf16, Precision::F16];
+
+fn values(results: Results) -> Vec<Vec<f32>> {
+    results.unwrap().iter().map(|x| x.flatten_all().unwrap().to_vec1().unwrap()).collect()
+}
+
+/// Every form agrees with the portable one. On the CPU it gives the same bytes on 1, 2 and 7 threads, and on the
+/// emulated GPU in either order of a block's threads.
+fn check_in(precision: Precision, what: &str, case: impl Fn(On) -> Results + Sync) {
+    let forms = available().into_iter();
+    #[cfg(target_arch = "x86_64")]
+    let forms = forms.chain(crate::kernels::cpu::emulated_avx512().map(|cpu| std::sync::Arc::new(cpu) as _));
+    for form in forms.filter(|form| precision != Precision::F16 || form.name() == "portable") {
+        agree(&*form, &case, 2e-5).unwrap_or_else(|error| panic!("{what} on {}: {error}", form.name()));
+        let [one, two, seven] = [1, 2, 7].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            values(pool.install(|| case(On(&*form))))
+        });
+        assert!(one == two && one == seven, "{what} on {} depends on the thread count", form.name());
+    }
+    let gpus =
+        [false, true].map(|reversed| GpuKernels::unchecked(Emulator { reversed, ..Emulator::default() }).unwrap());
+    agree(&gpus[0], &case, 2e-5).unwrap_or_else(|error| panic!("{what} on the GPU: {error}"));
+    assert!(values(case(On(&gpus[0]))) == values(case(On(&gpus[1]))), "{what} on the GPU lacks a barrier");
+}
+
+fn check_all(what: &str, case: impl Fn(On) -> Results + Sync) {
+    check_in(Precision::F32, what, case);
+}
+
+#[test]
+fn frozen_weights() {
+    for sides in [
+        [1, 64, 1],
+        [3, 7, 5],
+        [16, 576, 259],
+        [67, 1664, 101],
+        [70, 131, 1601],
+        [9, 320, 1700],
+        [70, 192, 864],
+        [5, 320, 352],
+    ] {
+        let quantized = &QUANTIZED[..if sides[1] % 64 == 0 { 3 } else { 1 }];
+        for (index, encode) in FLOATS.iter().chain(quantized).enumerate() {
+            for precision in PRECISIONS {
+                let what = format!("encoding {index}, {sides:?}, {precision:?}");
+                check_in(precision, &what, |on| on.frozen(sides, precision, *encode));
+            }
+        }
+    }
+}
+
+#[test]
+fn products_of_any_shape_and_orientation() {
+    let small = (0..12).map(|case| [0, 1, 2].map(|side| 1 + Seed::new(case).at(side).bits() as usize % 90));
+    let edges =
+        [[1, 1, 1], [1, 9, 4], [4, 9, 1], [4, 1, 9], [200, 16, 130], [16, 801, 200], [130, 901, 32], [7, 301, 192]];
+    for sides in small.chain(edges) {
+        for precision in PRECISIONS {
+            check_in(precision, &format!("matmul {sides:?} {precision:?}"), |on| on.products(sides, precision));
+        }
+    }
+}
+
+#[test]
+fn projections_with_all_their_terms() {
+    for sides in [[1, 64, 1, 1], [3, 7, 5, 2], [16, 576, 600, 16], [67, 1664, 101, 40], [300, 131, 290, 8]] {
+        let quantized = &QUANTIZED[..if sides[1] % 64 == 0 { 2 } else { 0 }];
+        for (index, encode) in FLOATS[1..].iter().chain(quantized).enumerate() {
+            for precision in PRECISIONS {
+                let what = format!("encoding {index}, {sides:?}, {precision:?}");
+                check_in(precision, &what, |on| on.projections(sides, precision, *encode));
+            }
+        }
+    }
+}
+
+#[test]
+fn row_operations() {
+    for rows in [(1, 1, 6), (75, 9, 64), (5, 3, 20)] {
+        check_all("shelves", |on| on.shelves(rows));
+        check_all("add", |on| on.add(rows));
+        check_all("rms_norm", |on| on.rms_norm(rows));
+        check_all("rope", |on| on.rope(rows));
+        check_all("swiglu", |on| on.swiglu(rows));
+        check_all("dropout", |on| on.dropout(rows));
+        check_all("sum_of_squares", |on| on.sum_of_squares(rows));
+        check_all("adamw", |on| on.adamw(rows));
+        check_all("adamw_8bit", |on| on.adamw_8bit(rows));
+    }
+}
+
+#[test]
+fn vocabulary_operations() {
+    for vocab in [21, 259, 2503] {
+        check_all("logprobs", |on| on.logprobs(vocab));
+        check_all("sampling", |on| on.sampling(vocab));
+    }
+}
+
+const HEADS: [Heads; 4] = [(9, 3, 64), (2, 2, 20), (7, 1, 32), (4, 2, 128)];
+
+#[test]
+fn attention_with_shared_prefixes_and_its_gradients() {
+    let sequences = [(1, 0..70), (37, 0..70), (2, 0..70), (150, 0..70), (5, 70..71), (1, 0..0), (67, 0..0), (3, 0..70)];
+    for heads in HEADS {
+        check_all(&format!("attention with {heads:?}"), |on| on.attention(heads, &sequences));
+    }
+}
+
+#[test]
+fn attention_over_a_cache() {
+    for heads in HEADS {
+        for (decoding, prefill) in [(13, 30), (3, 0)] {
+            check_all(&format!("cached attention with {heads:?}"), |on| on.cached_attention(heads, decoding, prefill));
+        }
+    }
+}
+
+#[test]
+fn sound_kernels_pass_the_check_at_start() {
+    for (precision, head_dim) in PRECISIONS.into_iter().zip([16, 64, 128]) {
+        let gpu = GpuKernels::unchecked(Emulator::default()).unwrap().checked(precision, head_dim).unwrap();
+        assert_eq!(gpu.fallbacks(), [].into());
+    }
+}
+
+#[test]
+fn a_faulty_gpu_kernel_is_found_and_its_portable_form_takes_over() {
+    use Operation::*;
+    let faults: [(_, &[Operation]); 9] = [
+        ("convert", &[Products, Graphs]),
+        ("dequantize", &[Dequantize, Graphs]),
+        ("to_ranks", &[Projections, Graphs]),
+        ("rms_norm_backward", &[RmsNorm, Graphs]),
+        ("attention_backward_keys", &[Attention, Graphs]),
+        ("store", &[Attention, Graphs]),
+        ("sample", &[Sampling]),
+        ("logits_backward", &[Logprobs]),
+        ("adamw_8bit", &[Adamw8bit]),
+    ];
+    for (kernel, expected) in faults {
+        let gpu = GpuKernels::unchecked(Emulator { faulty: Some(kernel), ..Emulator::default() }).unwrap();
+        // `checked` fails unless each operation is right in the end.
+        assert_eq!(
+            Vec::from_iter(gpu.checked(Precision::F16, 8).unwrap().fallbacks().into_keys()),
+            expected,
+            "{kernel}"
+        );
+    }
+    let wide = GpuKernels::unchecked(Emulator::default()).unwrap().checked(Precision::F32, 256).unwrap().fallbacks();
+    assert!(wide[&Attention].contains("heads of 256"));
+}

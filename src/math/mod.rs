@@ -1,0 +1,4 @@
+//! Seeded randomness and plain statistics.
+
+pub mod seed;
+pub mod stats;

@@ -1,0 +1,46 @@
+//! A plan, with the scorer and the device that carry it out.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::config::Loaded;
+use crate::kernels::Kernels;
+use crate::plan::{Options, Plan, gigabytes};
+use crate::reward::{Clock, Scorer};
+use crate::rollout::{OomBackoff, Rollouts};
+use crate::system::progress::Progress;
+
+pub struct Job {
+    pub plan: Plan,
+    pub(super) scorer: Scorer,
+    pub(super) kernels: Arc<dyn Kernels>,
+}
+
+impl Job {
+    /// Plans the experiment, and opens its GPU if it has one.
+    pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<Self> {
+        let (mut plan, scorer) = Plan::new(loaded, options, progress)?;
+        let kernels = plan.model.compute.open(plan.model.blueprint.shape.head_dim)?;
+        let needed = plan.estimate.peak_memory_bytes;
+        if let Some(gpu) = plan.model.compute.gpu.as_ref().filter(|gpu| needed as u64 > gpu.free_bytes) {
+            let [needed, free] = [needed, gpu.free_bytes as usize].map(gigabytes);
+            plan.warnings.push(format!(
+                "the run may need {needed}, and only {free} of the GPU is free; `model.max_memory_gb` plans for less"
+            ));
+        }
+        Ok(Self { plan, scorer, kernels })
+    }
+
+    /// For after `steps` updates of the whole run.
+    pub(super) fn rollouts<'a>(&'a self, backoff: &'a OomBackoff, steps: usize) -> Rollouts<'a> {
+        let Self { plan, scorer, .. } = self;
+        let clock = plan.phases.iter().rfind(|phase| phase.start <= steps).map(|phase| Clock {
+            global_step: steps - phase.start,
+            max_steps: phase.steps,
+            epoch: plan.epoch(phase, steps - phase.start),
+        });
+        let (batch_size, clock) = (plan.rollout_batch_size, clock.unwrap_or_default());
+        Rollouts { tokenizer: &plan.tokenizer, scorer, batch_size, backoff, clock }
+    }
+}

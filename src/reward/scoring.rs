@@ -1,0 +1,162 @@
+//! Scores a batch in three passes: execute each answer, call the reward functions once, and add up the terms.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+use super::scope::with_terms;
+use super::{Clock, Evidence, Scorer, Terms, Verdict};
+use crate::data::map_in_order;
+use crate::env::{Attempt, Execution, values};
+use crate::error::{BrokenTask, Interrupted, Outage};
+use crate::system::secrets::hide;
+use crate::task::Task;
+use crate::template::Scope;
+
+/// Counts the episodes that could not be scored, and stops the batch once they are too many.
+struct Losses {
+    count: AtomicUsize,
+    tolerated: usize,
+    /// Whether a broken task costs only its own verdicts, however many those are.
+    lists_broken_tasks: bool,
+}
+
+impl Losses {
+    /// The inner error is the verdict for a loss that is tolerated.
+    fn bear<T>(&self, task: &Task, result: Result<T>) -> Result<Result<T, Box<Verdict>>> {
+        let error = match result {
+            Err(error) if error.is::<Outage>() || error.is::<BrokenTask>() => error,
+            result => return result.map(Ok),
+        };
+        let is_tasks_fault = error.is::<BrokenTask>();
+        if is_tasks_fault && self.lists_broken_tasks || self.count.fetch_add(1, Ordering::Relaxed) < self.tolerated {
+            let error = Some(hide(&format!("{error:#}")));
+            return Ok(Err(Verdict { error, is_tasks_fault, done: true, ..Verdict::default() }.into()));
+        }
+        Err(match error.downcast::<BrokenTask>() {
+            Ok(BrokenTask(problem)) => {
+                problem.help("mend the task or leave it out; `runner check` lists such tasks").into()
+            }
+            Err(error) => error.context(format!(
+                "more episodes went unscored than `env.max_error_rate` allows, such as one of {}",
+                task.subject
+            )),
+        })
+    }
+}
+
+impl Scorer {
+    /// Answers in order. Up to `tolerated` verdicts may hold an error instead of a reward.
+    pub fn score_all(&self, attempts: &[Attempt], clock: Clock, tolerated: usize) -> Result<Vec<Verdict>> {
+        self.score(attempts, clock, &Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: false })
+    }
+
+    /// The same outside a run, where every broken task is to be named.
+    pub fn score_given(&self, attempts: &[Attempt], tolerated: usize) -> Result<Vec<Verdict>> {
+        self.score(
+            attempts,
+            Clock::default(),
+            &Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: true },
+        )
+    }
+
+    /// Only whether each is solved. The terms, which may be slow or paid for, are left out unless that depends on them.
+    pub fn solve_given(&self, attempts: &[Attempt]) -> Result<Vec<Verdict>> {
+        if self.rubric.solves_by_terms() {
+            return self.score_given(attempts, attempts.len());
+        }
+        let losses = Losses { count: AtomicUsize::new(0), tolerated: attempts.len(), lists_broken_tasks: true };
+        let solve = |attempt: &Attempt| {
+            let evidence = match losses.bear(attempt.task, self.execute(attempt))? {
+                Ok(evidence) => evidence,
+                Err(lost) => return Ok(*lost),
+            };
+            let verdict = self.rubric.is_solved(&evidence)?;
+            let solved = evidence.outcome.cheat.is_none() && verdict == Some(true);
+            Ok(Verdict { solved, knows_solved: verdict.is_some(), outcome: evidence.outcome, ..Verdict::default() })
+        };
+        map_in_order(attempts.par_iter().with_max_len(1), solve)
+    }
+
+    fn score<'a>(&self, attempts: &'a [Attempt], clock: Clock, losses: &Losses) -> Result<Vec<Verdict>> {
+        let execute_all = || {
+            let execute = |attempt: &'a Attempt| {
+                crate::system::interrupt::check()?;
+                losses.bear(attempt.task, self.execute(attempt))
+            };
+            map_in_order(attempts.par_iter().with_max_len(1), execute)
+        };
+        let mut executed = match &self.threads {
+            Some(threads) => threads.install(execute_all),
+            None => execute_all(),
+        }?;
+        self.call_functions(Vec::from_iter(executed.iter_mut().flatten()), clock)?;
+        let conclude = |evidence: Result<Evidence, Box<Verdict>>| {
+            let verdict = match evidence {
+                Ok(evidence) => losses.bear(evidence.attempt.task, self.conclude(evidence))?,
+                Err(error) => Err(error),
+            };
+            Ok(verdict.unwrap_or_else(|lost| *lost))
+        };
+        map_in_order(executed.into_par_iter().with_max_len(1), conclude)
+    }
+
+    fn execute<'a>(&self, attempt: &'a Attempt) -> Result<Evidence<'a>> {
+        let (task, Execution { answer, outcome, action }) = (attempt.task, self.executor.execute(attempt)?);
+        let scope =
+            Scope { values: values(&task.fields, &answer, attempt.turn, Some(&outcome)), subject: &task.subject };
+        let verdict = Verdict { action, ..Verdict::default() };
+        Ok(Evidence { attempt, answer, outcome, scope, returned: Terms::new(), verdict })
+    }
+
+    fn call_functions(&self, mut all: Vec<&mut Evidence>, clock: Clock) -> Result<()> {
+        for (term, callee) in self.rubric.terms.iter().filter_map(|term| Some((term, term.function()?))) {
+            let mut batch = Vec::new();
+            for evidence in &mut all {
+                batch.extend(term.applies(evidence)?.then_some(&mut **evidence));
+            }
+            if batch.is_empty() {
+                continue;
+            }
+            let shown = Vec::from_iter(batch.iter().map(|evidence| &**evidence));
+            let returned = (self.host.call(&self.executor, callee, &shown, clock))
+                .map_err(|error| if error.is::<Interrupted>() { error } else { Outage(format!("{error:#}")).into() })
+                .with_context(|| {
+                    format!("the term `{}` ({}) failed", term.name, String::from(callee.function.clone()))
+                })?;
+            for (index, evidence) in batch.into_iter().enumerate() {
+                evidence.returned.insert(term.name.clone(), returned.rewards[index]);
+                let Verdict { logged, extra, .. } = &mut evidence.verdict;
+                logged.extend(returned.metrics.iter().filter_map(|(name, value)| Some((name.clone(), (*value)?))));
+                extra.extend(
+                    returned
+                        .columns
+                        .iter()
+                        .filter_map(|(name, values)| Some((name.clone(), values.get(index)?.clone()))),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn conclude(&self, mut evidence: Evidence) -> Result<Verdict> {
+        let (reward, terms) = self.rubric.score(&evidence, &self.executor.services)?;
+        let is_honest = evidence.outcome.cheat.is_none();
+        let reward = reward.map(|reward| if is_honest { reward } else { reward.min(0.0) });
+        evidence.scope.values = with_terms(&evidence.scope.values, &terms, reward);
+        let verdict = self.rubric.is_solved(&evidence)?;
+        let solved = is_honest && verdict == Some(true);
+        let done = solved || self.rubric.is_done(&evidence)?;
+        Ok(Verdict {
+            reward,
+            terms,
+            solved,
+            knows_solved: verdict.is_some(),
+            done,
+            outcome: evidence.outcome,
+            values: evidence.scope.values,
+            ..evidence.verdict
+        })
+    }
+}
