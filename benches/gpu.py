@@ -20,11 +20,11 @@ from statistics import median
 from typing import Any
 
 from measure import argument_parser, print_header, print_row, training_metrics
-from random_model import SHAPES, Shape, ensure_model
+from random_model import SHAPES, ensure_model, shape
 
 HERE = Path(__file__).parent
 BUDGET_SECS = 8 * 60
-TINY = Shape("qwen2", 1000, 64, 128, 2, 4, 2, 16)
+TINY = shape("qwen2", 1000, 64, 128, 2, 4, 2)
 # What the driver takes for itself is in neither trainer's figure. The 12 GB limit has to allow for it.
 DRIVER_BYTES = 600 << 20
 REPLAYS = [("qwen2", "f32", "none"), ("llama3", "bf16", "none"), ("qwen3", "f16", "none"), ("qwen2", "f16", "nf4")]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare `runner plan`'s memory estimate with the peak resident memory of one training step.
 
-The models have real shapes and random weights. They are written once into CACHE: 24 GB in all, 15 of them for the 7B.
+The models have real shapes and random weights. They are written once into CACHE: 62 GB in all.
 A positive error means that the estimate is above the measured peak.
 """
 
@@ -78,6 +78,15 @@ CONFIGURATIONS = {
     "1b-bf16": Configuration("Llama-3.2-1B", 4, 16, 96, dtype="bf16", beta=0.04),
     "1.5b-int8": Configuration("Qwen2.5-1.5B", 2, 16, 64, dtype="f32", quantization="int8"),
     "1.5b-nf4": Configuration("Qwen2.5-1.5B", 4, 512, 512, quantization="nf4"),
+    "qwen3.5": Configuration("Qwen3.5-0.8B", 8, 64, 256, dtype="bf16"),
+    "qwen3.5-sft": Configuration(
+        "Qwen3.5-0.8B", 4, 128, 128, dtype="f32", quantization="nf4", sft=True, checkpointing=True
+    ),
+    "gemma": Configuration("Gemma-3-1B", 4, 32, 640, dtype="bf16"),
+    "granite": Configuration("Granite-3.3-2B", 4, 16, 128, dtype="bf16", quantization="int8"),
+    "smollm3": Configuration("SmolLM3-3B", 4, 16, 128, dtype="bf16", quantization="nf4"),
+    "phi": Configuration("Phi-4-mini", 4, 16, 128, dtype="bf16", quantization="nf4"),
+    "mistral": Configuration("Mistral-7B", 2, 8, 64, dtype="bf16", quantization="nf4"),
     "7b-nf4": Configuration("Qwen2.5-7B", 2, 4, 16, quantization="nf4"),
 }
 

@@ -1,4 +1,7 @@
-"""Writes a model of a real shape with random bf16 weights, at the speed of the disk."""
+"""Writes a model of a real shape with random bf16 weights, at the speed of the disk. transformers names the tensors.
+
+python random_model.py Qwen3.5-0.8B FOLDER
+"""
 
 import itertools
 import json
@@ -6,9 +9,11 @@ import math
 import random
 import string
 import struct
+import subprocess
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 Tensors = dict[str, tuple[int, ...]]
 
@@ -18,66 +23,59 @@ BLOCK_VALUES = 1_000_003
 BF16_ONE = b"\x80\x3f"
 END_TOKEN = "<|endoftext|>"
 
+SIZES = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+]
 
-@dataclass(frozen=True)
-class Shape:
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    tie_word_embeddings: bool = True
 
-    def tensors(self) -> Tensors:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        query, key = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        layer: Tensors = {
-            "input_layernorm.weight": (hidden,),
-            "post_attention_layernorm.weight": (hidden,),
-            "self_attn.o_proj.weight": (hidden, query),
-            "mlp.gate_proj.weight": (inner, hidden),
-            "mlp.up_proj.weight": (inner, hidden),
-            "mlp.down_proj.weight": (hidden, inner),
-        }
-        for name, rows in (("q", query), ("k", key), ("v", key)):
-            layer[f"self_attn.{name}_proj.weight"] = (rows, hidden)
-            if self.model_type == "qwen2":
-                layer[f"self_attn.{name}_proj.bias"] = (rows,)
-            if self.model_type == "qwen3" and name != "v":
-                layer[f"self_attn.{name}_norm.weight"] = (self.head_dim,)
-        tensors: Tensors = {"model.embed_tokens.weight": (self.vocab_size, hidden), "model.norm.weight": (hidden,)}
-        for index in range(self.num_hidden_layers):
-            tensors |= {f"model.layers.{index}.{name}": size for name, size in layer.items()}
-        if not self.tie_word_embeddings:
-            tensors["lm_head.weight"] = (self.vocab_size, hidden)
-        return tensors
+def shape(model_type: str, *sizes: int, **fields: object) -> dict[str, Any]:
+    return {"model_type": model_type, **dict(zip(SIZES, sizes, strict=True)), "tie_word_embeddings": True, **fields}
 
 
 SHAPES = {
-    "SmolLM2-135M": Shape("llama", 49152, 576, 1536, 30, 9, 3, 64),
-    "SmolLM2-360M": Shape("llama", 49152, 960, 2560, 32, 15, 5, 64),
-    "Qwen2.5-0.5B": Shape("qwen2", 151936, 896, 4864, 24, 14, 2, 64),
-    "Qwen3-0.6B": Shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
-    "Llama-3.2-1B": Shape("llama", 128256, 2048, 8192, 16, 32, 8, 64),
-    "Qwen2.5-1.5B": Shape("qwen2", 151936, 1536, 8960, 28, 12, 2, 128),
-    "Qwen2.5-7B": Shape("qwen2", 152064, 3584, 18944, 28, 28, 4, 128, tie_word_embeddings=False),
+    "SmolLM2-135M": shape("llama", 49152, 576, 1536, 30, 9, 3),
+    "SmolLM2-360M": shape("llama", 49152, 960, 2560, 32, 15, 5),
+    "SmolLM3-3B": shape("smollm3", 128256, 2048, 11008, 36, 16, 4),
+    "Llama-3.2-1B": shape("llama", 128256, 2048, 8192, 16, 32, 8),
+    "Qwen2.5-0.5B": shape("qwen2", 151936, 896, 4864, 24, 14, 2),
+    "Qwen2.5-1.5B": shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
+    "Qwen2.5-7B": shape("qwen2", 152064, 3584, 18944, 28, 28, 4, tie_word_embeddings=False),
+    "Qwen3-0.6B": shape("qwen3", 151936, 1024, 3072, 28, 16, 8),
+    "Qwen3.5-0.8B": shape("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, linear_num_value_heads=16),
+    "Gemma-3-1B": shape("gemma3_text", 262144, 1152, 6912, 26, 4, 1, sliding_window=512),
+    "Granite-3.3-2B": shape(
+        "granite", 49159, 2048, 8192, 40, 32, 8, residual_multiplier=0.22, attention_multiplier=1 / 64
+    ),
+    "Phi-4-mini": shape("phi3", 200064, 3072, 8192, 32, 24, 8, partial_rotary_factor=0.75),
+    "Mistral-7B": shape("mistral", 32768, 4096, 14336, 32, 32, 8, tie_word_embeddings=False),
 }
 
 
-def ensure_model(shape: Shape, folder: Path) -> None:
-    config = folder / "config.json"
-    if config.exists():
-        return
+def ensure_model(fields: dict[str, Any], folder: Path) -> None:
+    """In a process of its own, since a child's peak memory starts at its parent's."""
+    if not (folder / "config.json").exists():
+        subprocess.run([sys.executable, __file__, json.dumps(fields), folder], check=True)
+
+
+def write_model(fields: dict[str, Any], folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    end = fields["vocab_size"] - 1
+    config = AutoConfig.for_model(**fields, max_position_embeddings=8192, eos_token_id=end, pad_token_id=end)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     folder.mkdir(parents=True, exist_ok=True)
-    write_weights(shape.tensors(), folder)
-    write_tokenizer(shape.vocab_size, folder)
-    common = {"max_position_embeddings": 8192, "rms_norm_eps": 1e-6, "rope_theta": 1e6, "hidden_act": "silu"}
-    common["architectures"] = [f"{shape.model_type.capitalize()}ForCausalLM"]
+    write_weights({name: tuple(weight.shape) for name, weight in model.named_parameters()}, folder)
+    write_tokenizer(config.vocab_size, folder)
+    config.architectures = [type(model).__name__]
     # Written last, so that it marks a complete folder.
-    config.write_text(json.dumps({**vars(shape), **common, "dtype": "bfloat16", "eos_token_id": shape.vocab_size - 1}))
+    config.save_pretrained(folder)
 
 
 def byte_count(size: tuple[int, ...]) -> int:
@@ -147,3 +145,7 @@ def write_tokenizer(vocab_size: int, folder: Path) -> None:
     with (folder / "tokenizer.json").open("w") as out:
         json.dump(tokenizer, out, indent=2)
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": END_TOKEN, "pad_token": END_TOKEN}))
+
+
+if __name__ == "__main__":
+    write_model(SHAPES.get(sys.argv[1]) or json.loads(sys.argv[1]), Path(sys.argv[2]))

@@ -71,7 +71,7 @@ impl Findings {
         let device = if device.gpu().is_some_and(|index| Gpu::find(index).is_ok()) { device } else { Device::Cpu };
         let mut model = serde_json::from_value(serde_json::json!({"name": "", "device": device}))?;
         let mut problems = Vec::new();
-        let compute = Compute::choose(&mut model, &Gpu::find, false, &Origins::default(), &mut problems)?;
+        let compute = Compute::choose(&mut model, &Gpu::find, false, false, &Origins::default(), &mut problems)?;
         let kernels = compute.open(HEAD_DIM)?;
         problems.extend(fallback_warnings(&*kernels));
         self.note("kernels", Health::Ok, format!("{}, in {}", kernels.name(), spelling(&model.dtype)));
@@ -80,7 +80,7 @@ impl Findings {
             checked.map_err(|error| anyhow::anyhow!("`{}`: {error}", spelling(&operation)))?;
         }
         if problems.is_empty() {
-            self.note("self-check", Health::Ok, "every operation agrees with its portable form");
+            self.note("self-check", Health::Ok, "every operation agrees with its portable backend");
         }
         problems.iter().for_each(|problem| self.note("self-check", Health::Warning, problem));
         Ok(())

@@ -135,7 +135,8 @@ impl Run {
             (RunFiles::read(&RunFiles::open(&files.root)?.plan())?, RunFiles::read(&files.summary())?);
         let mut record: Record = record;
         if let Ok(experiment) = serde_json::from_value::<Experiment>(record.experiment.clone()) {
-            record.experiment = serde_json::to_value(experiment.in_one_spelling()).unwrap_or(record.experiment);
+            record.experiment =
+                serde_json::to_value(experiment.in_one_spelling(&record.projections())).unwrap_or(record.experiment);
         }
         Ok(Self { files, summary, record, baseline: None, last: None })
     }

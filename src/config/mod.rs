@@ -208,7 +208,8 @@ impl Experiment {
     }
 
     /// Writes each value that has several spellings in one of them, so that experiments can be compared.
-    pub fn in_one_spelling(mut self) -> Self {
+    /// `projections` are the model's.
+    pub fn in_one_spelling(mut self, projections: &[Projection]) -> Self {
         let trainings = self.sft.iter_mut().map(|sft| &mut sft.training);
         for training in trainings.chain(self.grpo.iter_mut().map(|grpo| &mut grpo.training)) {
             if training.optim != Optim::Adamw8bit {
@@ -217,9 +218,9 @@ impl Experiment {
         }
         self.grpo.iter_mut().for_each(|grpo| grpo.scale_rewards = ScaleRewards::By(grpo.scale_rewards.scaling()));
         if let Some(lora) = &mut self.lora {
-            let is_all = lora.targets() == Projection::ALL;
+            let targets = lora.targets(projections);
             lora.target_modules =
-                if is_all { Targets::All(AllLinear::AllLinear) } else { Targets::Listed(lora.targets()) };
+                if targets == projections { Targets::All(AllLinear::AllLinear) } else { Targets::Listed(targets) };
         }
         self
     }

@@ -130,7 +130,7 @@ pub struct Lora {
     pub dropout: f64,
     /// Scales by `alpha / sqrt(r)` instead.
     pub use_rslora: bool,
-    /// `"all-linear"`, or a list of projections.
+    /// `"all-linear"`, or a list of the model's projections.
     pub target_modules: Targets,
 }
 
@@ -145,13 +145,16 @@ impl Lora {
         self.alpha / if self.use_rslora { (self.r as f64).sqrt() } else { self.r as f64 }
     }
 
-    /// Each once, in the decoder's order.
-    pub fn targets(&self) -> Vec<Projection> {
-        let is_target = |projection: &Projection| match &self.target_modules {
+    pub fn is_target(&self, projection: Projection) -> bool {
+        match &self.target_modules {
             Targets::All(_) => true,
-            Targets::Listed(listed) => listed.contains(projection),
-        };
-        Projection::ALL.into_iter().filter(is_target).collect()
+            Targets::Listed(listed) => listed.contains(&projection),
+        }
+    }
+
+    /// Those of a model's `projections` that get an adapter.
+    pub fn targets(&self, projections: &[Projection]) -> Vec<Projection> {
+        projections.iter().copied().filter(|projection| self.is_target(*projection)).collect()
     }
 }
 
@@ -168,7 +171,7 @@ pub enum AllLinear {
     AllLinear,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Projection {
     #[serde(rename = "q_proj")]
     Query,
@@ -184,8 +187,23 @@ pub enum Projection {
     Up,
     #[serde(rename = "down_proj")]
     Down,
+    #[serde(rename = "qkv_proj")]
+    QueryKeyValue,
+    #[serde(rename = "gate_up_proj")]
+    GateUp,
+    #[serde(rename = "in_proj_qkv")]
+    InQkv,
+    #[serde(rename = "in_proj_z")]
+    InZ,
+    #[serde(rename = "in_proj_b")]
+    InB,
+    #[serde(rename = "in_proj_a")]
+    InA,
+    #[serde(rename = "out_proj")]
+    Out,
 }
 
 impl Projection {
-    pub const ALL: [Self; 7] = [Self::Query, Self::Key, Self::Value, Self::Output, Self::Gate, Self::Up, Self::Down];
+    /// Those of Llama, and of most families.
+    pub const USUAL: [Self; 7] = [Self::Query, Self::Key, Self::Value, Self::Output, Self::Gate, Self::Up, Self::Down];
 }

@@ -191,7 +191,7 @@ pub struct Training {
     pub num_train_epochs: f64,
     /// Draws tasks in a new order each epoch.
     pub shuffle_dataset: bool,
-    /// The most completions in one forward and backward pass. It changes memory, not the result. The planner picks by default.
+    /// A forward and backward pass has room for this many completions at their longest. It changes memory, not the result. The planner picks by default.
     #[schemars(range(min = 1))]
     pub micro_batch_size: Option<usize>,
     /// How the learning rate falls after the warm-up.

@@ -1,24 +1,27 @@
-//! Batched decoding, on tokens only. A prompt is prefilled once for its whole group, and as rows finish, others take
-//! their place.
+//! Generation with continuous batching, on tokens only. No token is computed twice.
 //!
-//! When few rows are left, a pass has room for more tokens at little cost, and it is filled with guesses. Each position
-//! has its own random draw, so a guess counts only if that very token is drawn. Guessing changes no completion.
+//! Requests share their common opening, and a group shares its prompt. Completions with the same history are one row of
+//! a pass until their draws differ. An episode brings its cache along from its last turn.
+//!
+//! Speculative decoding by prompt lookup fills a pass when few rows are left. Each position of each completion has its
+//! own random draw, and a guess counts only if that very token is drawn. So none of this changes a completion.
 
 mod penalty;
+mod prefill;
 mod prompt_lookup;
 mod scheduler;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use candle_core::Tensor;
 
-use self::scheduler::{Row, Scheduler};
-use crate::kernels::{Draw, Sampling};
+pub use self::prefill::PREFILL_TOKENS;
+use self::scheduler::{Branch, Scheduler};
+use crate::kernels::{Draws, Sampling, TokenStats};
 use crate::math::seed::Seed;
-use crate::model::{Cache, Pass, Policy, Trace};
-
-/// The most prompt tokens in one prefill pass.
-pub const PREFILL_TOKENS: usize = 768;
+use crate::model::{Pass, Policy, SavedRow, Snapshot};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Decoding {
@@ -37,7 +40,23 @@ pub struct Decoding {
 pub struct Request<'a> {
     /// Not empty.
     pub prompt: &'a [u32],
+    /// At least one, and at most a group.
+    pub members: Vec<Member>,
+}
+
+/// One completion to make.
+pub struct Member {
     pub seed: Seed,
+    /// The earlier turns and their feedback, which follow the prompt.
+    pub earlier: Vec<u32>,
+    /// From the last of those turns. Without it they are computed again.
+    pub cached: Option<Arc<Cached>>,
+}
+
+/// A finished completion's share of the cache.
+pub struct Cached {
+    prompt: Arc<Snapshot>,
+    own: Snapshot,
 }
 
 #[derive(Clone, Default)]
@@ -51,87 +70,138 @@ pub struct Completion {
     pub stopped: bool,
     /// The tokens that needed no pass of their own, because the one before them was guessed.
     pub drafted: usize,
+    /// With [`Engine::saves_activations`], those of the whole sequence but its last token.
+    pub saved: Vec<SavedRow>,
+    /// With [`Engine::keeps_cache`].
+    pub cached: Option<Arc<Cached>>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Engine<'a> {
     pub policy: Policy<'a>,
     pub stop_tokens: &'a [u32],
     /// The most completions decoded at once.
     pub batch_size: usize,
+    pub saves_activations: bool,
+    /// Whether completions may get a further turn.
+    pub keeps_cache: bool,
 }
 
 pub struct Generated {
-    /// Group after group.
+    /// Request after request.
     pub completions: Vec<Completion>,
     pub prefill_time: Duration,
     pub decode_time: Duration,
 }
 
 impl Engine<'_> {
-    /// A `trace` gets the activations, with the completions numbered as they are returned.
-    pub fn generate(&self, requests: &[Request], decoding: Decoding, trace: Option<&mut Trace>) -> Result<Generated> {
-        let (mut scheduler, mut live) = (Scheduler::new(requests, decoding, self.batch_size), Vec::new());
-        let mut cache = Cache::new(self.policy, scheduler.cache_rows(), trace)?;
-        let mut completions = vec![Completion::default(); requests.len() * decoding.group_size];
+    pub fn generate(self, requests: Vec<Request>, decoding: Decoding) -> Result<Generated> {
+        let (mut scheduler, mut live) = (Scheduler::new(self, requests, decoding)?, Vec::new());
         let (started, mut prefill_time) = (Instant::now(), Duration::ZERO);
         loop {
-            for pass in scheduler.admit(&mut live) {
-                prefill_time += self.policy.timed(|| cache.prefill(&pass))?;
+            if scheduler.may_admit() {
+                prefill_time += self.policy.timed(|| scheduler.admit(&mut live))?;
             }
             if live.is_empty() {
+                let completions = scheduler.completions;
                 return Ok(Generated { completions, prefill_time, decode_time: started.elapsed() - prefill_time });
             }
-            self.decode(&mut cache, &mut live, decoding)?;
-            let is_over = |row: &mut Row| row.completion.stopped || row.completion.tokens.len() == decoding.max_length;
-            for row in live.extract_if(.., is_over) {
-                cache.finish(row.number, row.prefix.clone(), row.own(0));
-                scheduler.release(&row);
-                completions[row.number] = row.completion;
-            }
+            live = self.decode(&mut scheduler, live, decoding)?;
         }
     }
 
-    /// One pass, which gives each row at least one token.
-    fn decode(&self, cache: &mut Cache, live: &mut [Row], decoding: Decoding) -> Result<()> {
-        let Decoding { temperature, top_k, top_p, min_p, repetition_penalty, min_length, max_length, .. } = decoding;
-        let (kernels, rule) =
-            (self.policy.kernels(), Sampling { temperature, top_k, top_p, min_p, stop_tokens: self.stop_tokens });
-        let (mut pass, mut draws, mut guesses) = (Pass::default(), Vec::new(), Vec::new());
+    /// One pass, which gives each completion at least one token. Returns the branches that go on.
+    fn decode(self, scheduler: &mut Scheduler, live: Vec<Branch>, decoding: Decoding) -> Result<Vec<Branch>> {
+        let (mut pass, mut guesses) = (Pass::default(), Vec::new());
         let mut spare = self.policy.decoder.free_rows().saturating_sub(live.len());
-        for (index, row) in live.iter().enumerate() {
-            let length = row.completion.tokens.len();
-            let guess =
-                prompt_lookup::draft(&row.history, spare.div_ceil(live.len() - index).min(max_length - length - 1));
+        for (index, branch) in live.iter().enumerate() {
+            let room = decoding.max_length - branch.completion.tokens.len() - 1;
+            let guess = prompt_lookup::draft(&branch.history, spare.div_ceil(live.len() - index).min(room));
             spare -= guess.len();
-            let inputs = [&row.history[row.history.len() - 1..], guess].concat();
-            pass.push(&inputs, row.own(inputs.len()), row.prefix.clone());
-            let draw = |at: usize| Draw { uniform: row.seed.at(at).uniform(), may_stop: at >= min_length };
-            draws.extend((length..length + inputs.len()).map(draw));
-            guesses.push(guess.to_vec());
+            guesses.push((guess.to_vec(), scheduler.push_decode(&mut pass, branch, guess, spare)));
         }
-        let logits = cache.decode(&pass)?;
-        let histories = live
-            .iter()
-            .zip(&guesses)
-            .flat_map(|(row, guess)| (0..=guess.len()).map(|guessed| row.history.iter().chain(&guess[..guessed])));
-        let penalized = (repetition_penalty != 1.0).then(|| penalty::penalize(&logits, histories, repetition_penalty));
-        let tokens = kernels.sample(penalized.transpose()?.as_ref().unwrap_or(&logits), &rule, &draws)?;
-        let stats = kernels.token_stats(&logits, &tokens, if temperature > 0.0 { temperature } else { 1.0 })?;
-        let mut stats = &stats[..];
-        for (Row { history, completion, .. }, guess) in live.iter_mut().zip(guesses) {
-            for (index, stats) in stats.split_off(..=guess.len()).expect("a row for each input").iter().enumerate() {
-                ensure!(stats.logprob.is_finite(), "the model's logits are not finite");
-                history.push(stats.token);
-                completion.tokens.push(stats.token);
-                completion.logprobs.push(stats.logprob);
-                completion.entropy += f64::from(stats.entropy);
-                completion.stopped = self.stop_tokens.contains(&stats.token);
-                completion.drafted += usize::from(index > 0);
-                if completion.stopped || guess.get(index) != Some(&stats.token) {
-                    break;
-                }
+        let logits = scheduler.cache.decode(&pass)?;
+        let drawn =
+            self.draw(&logits, live.iter().zip(&guesses).map(|(branch, (guess, _))| (branch, &guess[..])), decoding)?;
+        let mut next = Vec::new();
+        for ((branch, (_, states)), drawn) in live.into_iter().zip(guesses).zip(drawn) {
+            let slot = branch.slot();
+            // The first child stays in its parent's slot, so it comes after those that copy from there.
+            for (child, accepted) in self.fork(branch, drawn).into_iter().rev() {
+                let is_over = child.completion.stopped || child.completion.tokens.len() == decoding.max_length;
+                next.extend(scheduler.settle(child, slot, states[accepted], is_over)?);
             }
         }
-        Ok(())
+        // Those that share a prompt read it together, if they are neighbours.
+        next.sort_by_key(Branch::number);
+        Ok(next)
+    }
+
+    /// By branch and member, the tokens that it draws, up to the first that was not guessed.
+    fn draw<'b>(
+        self,
+        logits: &Tensor,
+        branches: impl Iterator<Item = (&'b Branch, &'b [u32])> + Clone,
+        decoding: Decoding,
+    ) -> Result<Vec<Vec<Vec<TokenStats>>>> {
+        let Decoding { temperature, top_k, top_p, min_p, repetition_penalty, min_length, .. } = decoding;
+        let mut draws = Vec::new();
+        for (branch, guess) in branches.clone() {
+            for at in branch.completion.tokens.len()..=branch.completion.tokens.len() + guess.len() {
+                draws.push(Draws {
+                    uniforms: branch.seeds().map(|seed| seed.at(at).uniform()).collect(),
+                    may_stop: at >= min_length,
+                });
+            }
+        }
+        let histories = branches.clone().flat_map(|(branch, guess)| {
+            (0..=guess.len()).map(|guessed| branch.history.iter().chain(&guess[..guessed]))
+        });
+        let penalized = (repetition_penalty != 1.0)
+            .then(|| penalty::penalize(logits, histories, repetition_penalty))
+            .transpose()?;
+        let (kernels, rule) =
+            (self.policy.kernels(), Sampling { temperature, top_k, top_p, min_p, stop_tokens: self.stop_tokens });
+        let stats = kernels.sample(logits, penalized.as_ref(), &rule, &draws)?;
+
+        let (mut stats, mut all) = (&stats[..], Vec::new());
+        for (branch, guess) in branches {
+            let members = branch.seeds().count();
+            let own = stats.split_off(..members * (guess.len() + 1)).expect("a result for each draw");
+            let of_member = |member: usize| {
+                let tokens = Vec::from_iter(own[member..].iter().step_by(members).copied());
+                let is_last =
+                    |(token, guess): (&TokenStats, &u32)| token.token != *guess || self.stop_tokens.contains(guess);
+                let count = 1 + tokens.iter().zip(guess).position(is_last).unwrap_or(guess.len());
+                ensure!(
+                    tokens[..count].iter().all(|token| token.logprob.is_finite()),
+                    "the model's logits are not finite"
+                );
+                Ok(tokens[..count].to_vec())
+            };
+            all.push((0..members).map(of_member).collect::<Result<_>>()?);
+        }
+        Ok(all)
+    }
+
+    /// A branch for each distinct draw, with the number of guesses that it accepted.
+    fn fork(self, branch: Branch, drawn: Vec<Vec<TokenStats>>) -> Vec<(Branch, usize)> {
+        let children =
+            branch.split(&Vec::from_iter(drawn.iter().map(|tokens| (tokens.len(), tokens[tokens.len() - 1].token))));
+        let extend = |(first, mut child): (usize, Branch)| {
+            for stats in &drawn[first] {
+                child.history.push(stats.token);
+                child.completion.tokens.push(stats.token);
+                child.completion.logprobs.push(stats.logprob);
+                child.completion.entropy += f64::from(stats.entropy);
+                child.completion.stopped = self.stop_tokens.contains(&stats.token);
+            }
+            child.completion.drafted += drawn[first].len() - 1;
+            (child, drawn[first].len() - 1)
+        };
+        children.into_iter().map(extend).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -38,7 +38,7 @@ pub fn evaluate(
     let together = batches * prompts_together(rollouts.batch_size, suite.decoding.group_size);
     for batch in examples.chunks(count.div_ceil(count.div_ceil(together))) {
         let done = episodes.len() / suite.decoding.group_size;
-        let (played, _) = rollouts.play(policy, batch, suite.decoding, suite.settings.max_turns, None)?;
+        let (played, _) = rollouts.play(policy, batch, suite.decoding, suite.settings.max_turns, false)?;
         episodes.extend(played.into_iter().map(|episode| Episode { group: done + episode.group, ..episode }));
         progress.advance((done + batch.len()) as u64, "");
     }

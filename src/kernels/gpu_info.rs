@@ -79,7 +79,7 @@ impl Gpu {
         self.capability.0 >= 8
     }
 
-    /// Our kernels, checked for a model with these products and heads; or, with `None`, the portable forms.
+    /// Our kernels, checked for a model with these products and heads; or, with `None`, the portable backend.
     #[cfg(feature = "cuda")]
     pub fn open(&self, checked_for: Option<(Precision, usize)>) -> Result<Arc<dyn Kernels>> {
         let gpu = super::gpu::GpuKernels::unchecked(super::gpu::cuda::Cuda::open(self.index)?)?;

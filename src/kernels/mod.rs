@@ -1,10 +1,9 @@
 //! The operations that the decoder, the sampler and the optimizer are written in.
 //!
-//! [`Kernels`] has a portable form in plain candle operations, which is the reference, and fast forms for the CPU and
-//! for CUDA. Activations are contiguous f32 `[rows, width]` tensors on the form's device. A tensor passed by value may
-//! be overwritten, so the caller must hold no clone of it. No result depends on the thread count.
+//! [`Kernels`] has a portable backend in plain candle operations, which is the reference, and fast backends for the CPU
+//! and for CUDA. Activations are contiguous f32 `[rows, width]` tensors on the backend's device. A tensor passed by value
+//! may be overwritten, so the caller must hold no clone of it. No result depends on the thread count.
 
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod cpu;
 mod device_weight;
 #[cfg(any(feature = "cuda", test))]
@@ -15,12 +14,12 @@ mod projection;
 pub mod quant;
 mod reference_checks;
 mod sampling;
+mod sequences;
 mod stored;
 mod thread_pool;
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -29,7 +28,8 @@ pub use self::gpu_info::{Gpu, NoGpu};
 pub use self::portable::moments_8bit::Moments8bit;
 pub use self::projection::{LowRank, Projection, Weight};
 pub use self::reference_checks::{Operation, check};
-pub use self::sampling::{Draw, Sampling};
+pub use self::sampling::{Draws, Sampling};
+pub use self::sequences::*;
 pub use self::stored::{Encoding, Stored};
 use crate::math::seed::Seed;
 
@@ -38,7 +38,7 @@ use crate::math::seed::Seed;
 pub enum Precision {
     F32,
     Bf16,
-    /// The fast CPU forms do not have it.
+    /// The fast CPU backends do not have it.
     F16,
 }
 
@@ -62,55 +62,37 @@ pub trait Frozen: Any + Send + Sync {
     fn rows(&self, ids: &[u32]) -> Result<Tensor>;
 }
 
-/// Keys and values, each `[rows, kv_heads * head_dim]`.
-#[derive(Clone)]
-pub struct Kv {
-    pub keys: Tensor,
-    pub values: Tensor,
-}
-
-/// One sequence's share of an attention call. Segments own consecutive query rows, in order.
-#[derive(Clone, Debug)]
-pub struct Segment {
-    pub queries: usize,
-    /// The sequence's rows of [`Attention::own`], attended causally. The queries are the last of them.
-    pub own: Range<usize>,
-    /// Rows of [`Attention::prefix`] that every query sees. Segments may share them.
-    pub prefix: Range<usize>,
-}
-
-pub struct Attention<'a> {
-    /// `[rows, heads * head_dim]`
-    pub queries: &'a Tensor,
-    pub own: &'a Kv,
-    pub prefix: Option<&'a Kv>,
-    pub segments: &'a [Segment],
-    /// What [`Kernels::spans`] made of the segments.
-    #[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code))]
-    pub spans: Option<&'a Tensor>,
-    pub head_dim: usize,
-}
-
-pub struct Attended {
-    pub output: Tensor,
-    /// The log of each softmax's divisor, `[rows, heads]`, from which the backward pass rebuilds it.
-    pub logsumexp: Tensor,
-}
-
-pub struct AttentionGrads {
-    pub queries: Tensor,
-    pub own: Kv,
-    pub prefix: Option<Kv>,
-}
-
-/// Rotary angles, each `[rows, head_dim / 2]`.
+/// RoPE's angles, each `[rows, pairs]`. They rotate the first `2 * pairs` values of each head.
 pub struct Rotation {
     pub cos: Tensor,
     pub sin: Tensor,
+    pub head_dim: usize,
+}
+
+/// `x / rms(x) * (offset + weight)` for each stretch of the weight's length, so it serves whole rows and single heads.
+#[derive(Clone, Copy)]
+pub struct RmsNorm<'a> {
+    pub weight: &'a Tensor,
+    pub offset: f32,
+    pub epsilon: f32,
+}
+
+/// What a gated linear unit applies to its gate. `rows.cuh` has the same numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    Silu = 0,
+    /// With the tanh approximation.
+    Gelu = 1,
+    Sigmoid = 2,
+}
+
+impl Gate {
+    /// GELU is `x * sigmoid(GELU[0] * x + GELU[1] * x^3)`.
+    const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 }
 
 /// What one row of `softmax(logits / temperature)` says about one token.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct TokenStats {
     pub token: u32,
     pub logprob: f32,
@@ -145,13 +127,13 @@ pub trait Graph {
     fn replay(&self) -> Result<()>;
 }
 
-/// A method with a body is the portable form.
+/// A default method is the portable one.
 pub trait Kernels: Send + Sync {
     fn name(&self) -> &'static str;
     fn device(&self) -> &Device {
         &Device::Cpu
     }
-    /// Whether a CPU form multiplies faster in bf16.
+    /// Whether a CPU backend multiplies faster in bf16.
     fn has_fast_bf16(&self) -> bool {
         false
     }
@@ -159,7 +141,11 @@ pub trait Kernels: Send + Sync {
     fn free_rows(&self, _precision: Precision) -> usize {
         1
     }
-    /// The operations that failed their check and run in their portable form, with the cause.
+    /// Whether decoding replays a graph, which costs the same however few of its rows are in use.
+    fn decodes_by_graph(&self) -> bool {
+        false
+    }
+    /// The operations that failed their check and run on the portable backend, with the cause.
     fn fallbacks(&self) -> BTreeMap<Operation, String> {
         BTreeMap::new()
     }
@@ -180,49 +166,79 @@ pub trait Kernels: Send + Sync {
     }
     /// `onto + x`, where `x` has the same shape or is one row.
     fn add(&self, onto: Tensor, x: &Tensor) -> Result<Tensor>;
-    /// Normalizes each stretch of `weight`'s length, so it serves whole rows and single heads.
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor>;
-    fn rms_norm_backward(&self, x: &Tensor, weight: &Tensor, epsilon: f32, dy: Tensor) -> Result<Tensor>;
-    /// Rotates each head's two halves. The inverse rotation is also the backward pass.
+    fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor>;
+    fn rms_norm(&self, x: &Tensor, norm: RmsNorm) -> Result<Tensor>;
+    fn rms_norm_backward(&self, x: &Tensor, norm: RmsNorm, dy: Tensor) -> Result<Tensor>;
+    /// The inverse rotation is also the backward pass.
     fn rope(&self, x: Tensor, rotation: &Rotation, inverse: bool) -> Result<Tensor>;
-    fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor>;
+    /// `kind(gate) * up`: SwiGLU, GeGLU or a plain gate.
+    fn glu(&self, kind: Gate, gate: &Tensor, up: &Tensor) -> Result<Tensor>;
     /// Returns the gradients of `gate` and `up`.
-    fn swiglu_backward(&self, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)>;
+    fn glu_backward(&self, kind: Gate, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)>;
     /// A row for each seed: 0 where an input is dropped, and elsewhere the factor that keeps the mean.
     fn dropout_mask(&self, rows: &[Seed], width: usize, probability: f64) -> Result<Tensor> {
         portable::dropout::mask(rows, width, probability, self.device())
     }
-    /// The segments as a tensor with a row for each query, for a form that reads them from there. A row of zeros is a
+    /// The segments as a tensor with a row for each query, for a backend that reads them from there. A row of zeros is a
     /// query that sees and stores nothing.
-    fn spans(&self, _segments: &[Segment]) -> Result<Option<Tensor>> {
+    fn spans(&self, _segments: &[Segment], _window: Option<usize>) -> Result<Option<Tensor>> {
         Ok(None)
     }
     /// Writes each query's row into `cache`, at the end of its segment's own rows.
     fn store(&self, cache: &Tensor, rows: &Tensor, segments: &[Segment], _spans: Option<&Tensor>) -> Result<()> {
         portable::attention::store(cache, rows, segments)
     }
-    /// The parts side by side, in f32 or bf16.
-    fn stow(&self, parts: &[&Tensor], dtype: DType) -> Result<Tensor> {
-        Tensor::cat(parts, 1)?.to_dtype(dtype)
+    /// Cuts `x` into consecutive columns of these widths.
+    fn split(&self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
+        let part = |(index, &width)| x.narrow(1, widths[..index].iter().sum(), width)?.force_contiguous();
+        widths.iter().enumerate().map(part).collect()
     }
-    /// Some columns of a row from each stowed tensor, in f32.
-    fn fetch(&self, rows: &[(&Tensor, usize)], columns: Range<usize>) -> Result<Tensor> {
-        let rows = rows.iter().map(|(shelf, row)| shelf.narrow(0, *row, 1)?.narrow(1, columns.start, columns.len()));
+    /// The parts side by side.
+    fn join(&self, parts: &[&Tensor]) -> Result<Tensor> {
+        Tensor::cat(parts, 1)?.contiguous()
+    }
+    fn to_bf16(&self, x: &Tensor) -> Result<Tensor> {
+        x.to_dtype(DType::BF16)
+    }
+    /// A row from each of several tensors, which are in f32 or bf16, as one in f32.
+    fn gather(&self, rows: &[(&Tensor, usize)]) -> Result<Tensor> {
+        let rows = rows.iter().map(|(tensor, row)| tensor.narrow(0, *row, 1));
         Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)?.to_dtype(DType::F32)?.force_contiguous()
     }
     fn attention(&self, input: &Attention) -> Result<Attended>;
-    /// Every row of `input.own` must be a query.
+    /// No two segments may share rows of `input.own`, and together they cover it.
     fn attention_backward(&self, input: &Attention, attended: &Attended, dy: &Tensor) -> Result<AttentionGrads>;
+    fn causal_conv(&self, input: &CausalConv) -> Result<Tensor> {
+        portable::recurrent::conv(input)
+    }
+    /// Returns the gradients of `x` and of the weight. `d_states` is read at each run's end, and added to at its start.
+    fn causal_conv_backward(&self, input: &CausalConv, dy: &Tensor, d_states: &Tensor) -> Result<[Tensor; 2]> {
+        portable::recurrent::conv_backward(input, dy, d_states)
+    }
+    fn delta_rule(&self, input: &DeltaRule) -> Result<Tensor> {
+        portable::recurrent::delta_rule(input)
+    }
+    /// Returns the gradients of `qkv`, `log_decay` and `beta`. `d_states` is as in [`Self::causal_conv_backward`].
+    fn delta_rule_backward(&self, input: &DeltaRule, dy: &Tensor, d_states: &Tensor) -> Result<[Tensor; 3]> {
+        portable::recurrent::delta_rule_backward(input, dy, d_states)
+    }
     fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;
-    /// The gradient of the logits, for a loss with these slopes.
+    /// The gradient of the logits, for a loss with these gradients of each row's log-prob and entropy.
     fn logits_backward(
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[TokenGrads],
+        grads: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor>;
-    fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>>;
+    /// Draws from each row of `penalized`, or else of `logits`. The figures are those of `logits`, before any filter.
+    fn sample(
+        &self,
+        logits: &Tensor,
+        penalized: Option<&Tensor>,
+        rule: &Sampling,
+        draws: &[Draws],
+    ) -> Result<Vec<TokenStats>>;
     fn sum_of_squares(&self, x: &Tensor) -> Result<f64>;
     fn adamw(&self, weight: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor; 2], step: AdamStep) -> Result<()>;
     fn adamw_8bit(
@@ -237,14 +253,14 @@ pub trait Kernels: Send + Sync {
         *moments = Moments8bit::of(&wide)?;
         Ok(())
     }
-    /// Records `compute`, with its result going `into` that tensor, if this form gains by it. `compute` may use the
+    /// Records `compute`, with its result going `into` that tensor, if this backend gains by it. `compute` may use the
     /// [`Operation::IN_GRAPHS`] and nothing else, and the tensors that it reads must outlive the graph.
     fn record(&self, _compute: &dyn Fn() -> Result<Tensor>, _into: &Tensor) -> Result<Option<Box<dyn Graph>>> {
         Ok(None)
     }
 }
 
-/// Every form that this CPU can run, fastest first. The last is the portable one.
+/// Every backend that this CPU can run, fastest first. The last is the portable one.
 pub fn available() -> Vec<Arc<dyn Kernels>> {
     let mut all: Vec<Arc<dyn Kernels>> = Vec::new();
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

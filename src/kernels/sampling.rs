@@ -1,5 +1,7 @@
-//! Picks one token from a row of logits, filtering in transformers' order: minimum length,
+//! Picks tokens from a row of logits, filtering in transformers' order: minimum length,
 //! temperature, top-k, top-p, min-p. The caller supplies the randomness.
+
+use candle_core::{Result, Tensor};
 
 pub struct Sampling<'a> {
     /// 0 is greedy.
@@ -12,27 +14,46 @@ pub struct Sampling<'a> {
     pub stop_tokens: &'a [u32],
 }
 
-#[derive(Clone, Copy)]
-pub struct Draw {
-    /// In `[0, 1)`.
-    pub uniform: f64,
+impl Sampling<'_> {
+    /// The one at which log-probs are given.
+    pub fn logprob_temperature(&self) -> f32 {
+        if self.temperature > 0.0 { self.temperature } else { 1.0 }
+    }
+}
+
+/// The tokens to draw from one row.
+pub struct Draws {
+    /// Each in `[0, 1)`.
+    pub uniforms: Vec<f64>,
     pub may_stop: bool,
 }
 
 const STRETCH: usize = 256;
 
+/// Folds in 16 lanes side by side, which vectorizes.
+#[inline(always)]
+fn fold(values: &[f32], start: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((chunks, rest), mut lanes) = (values.as_chunks::<16>(), [start; 16]);
+    for chunk in chunks {
+        for lane in 0..16 {
+            lanes[lane] = join(lanes[lane], chunk[lane]);
+        }
+    }
+    lanes.iter().chain(rest).fold(start, |all, value| join(all, *value))
+}
+
 /// Inlined so that a caller compiled for wider vectors gets these loops in them.
 #[inline(always)]
-pub fn choose(logits: &[f32], rule: &Sampling, draw: Draw, exp: impl Fn(f32) -> f32) -> u32 {
+pub fn choose(logits: &[f32], rule: &Sampling, draws: &Draws, exp: impl Fn(f32) -> f32) -> Vec<u32> {
     let mut weights = logits.to_vec();
-    if !draw.may_stop {
+    if !draws.may_stop {
         for &token in rule.stop_tokens {
             weights[token as usize] = f32::NEG_INFINITY;
         }
     }
-    let top = weights.iter().fold(f32::NEG_INFINITY, |top, &logit| top.max(logit));
+    let top = fold(&weights, f32::NEG_INFINITY, |top, logit| if logit > top { logit } else { top });
     if rule.temperature == 0.0 {
-        return weights.iter().position(|&logit| logit == top).unwrap_or(0) as u32;
+        return vec![weights.iter().position(|&logit| logit == top).unwrap_or(0) as u32; draws.uniforms.len()];
     }
     let coldness = rule.temperature.recip();
     for weight in &mut weights {
@@ -48,7 +69,20 @@ pub fn choose(logits: &[f32], rule: &Sampling, draw: Draw, exp: impl Fn(f32) -> 
         // The likeliest token has the weight 1.
         weights.iter_mut().filter(|weight| **weight < rule.min_p).for_each(|weight| *weight = 0.0);
     }
-    invert_distribution(&weights, draw.uniform) as u32
+    let mut masses = Vec::with_capacity(weights.len().div_ceil(STRETCH));
+    for stretch in weights.chunks(STRETCH) {
+        masses.push(f64::from(fold(stretch, 0.0, |sum, weight| sum + weight)));
+    }
+    draws.uniforms.iter().map(|uniform| invert_distribution(&weights, &masses, *uniform) as u32).collect()
+}
+
+/// The logits with a row for each draw.
+pub fn repeat_rows(logits: &Tensor, draws: &[Draws]) -> Result<Tensor> {
+    if draws.iter().all(|row| row.uniforms.len() == 1) {
+        return Ok(logits.clone());
+    }
+    let rows = (0u32..).zip(draws).flat_map(|(row, draws)| draws.uniforms.iter().map(move |_| row));
+    logits.index_select(&Tensor::from_iter(rows, logits.device())?, 0)
 }
 
 /// Ties with the k-th weight stay, as in transformers.
@@ -75,9 +109,8 @@ fn keep_top_p(weights: &mut [f32], p: f64) {
     }
 }
 
-#[inline(always)]
-fn invert_distribution(weights: &[f32], uniform: f64) -> usize {
-    let masses: Vec<f64> = weights.chunks(STRETCH).map(|stretch| f64::from(stretch.iter().sum::<f32>())).collect();
+/// `masses` are the sums of the stretches of `weights`.
+fn invert_distribution(weights: &[f32], masses: &[f64], uniform: f64) -> usize {
     let mut left = uniform * masses.iter().sum::<f64>();
     let start = STRETCH * walk(masses.iter().copied(), &mut left);
     start + walk(weights[start..].iter().take(STRETCH).map(|&weight| f64::from(weight)), &mut left)
@@ -109,8 +142,8 @@ mod tests {
         }
         let rule = Sampling { temperature, top_k, top_p, min_p, stop_tokens: &[300] };
         let mut shares = [0.0; 4];
-        for i in 0..2100 {
-            let token = choose(&logits, &rule, Draw { uniform: (f64::from(i) + 0.5) / 2100.0, may_stop }, f32::exp);
+        let draws = Draws { uniforms: (0..2100).map(|i| (f64::from(i) + 0.5) / 2100.0).collect(), may_stop };
+        for token in choose(&logits, &rule, &draws, f32::exp) {
             shares[tokens.iter().position(|&t| t == token as usize).unwrap()] += 1.0 / 2100.0;
         }
         shares

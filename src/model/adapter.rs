@@ -7,8 +7,8 @@ use candle_core::{DType, Device, Tensor};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::shape::module_name;
-use super::{ParamInfo, Params, Repository, Shape, TensorFiles, write_tensors};
+use super::architecture::{Naming, TensorSpec};
+use super::{Architecture, ParamInfo, Params, Repository, TensorFiles, write_tensors};
 use crate::config::{Lora, Projection, Targets, spelling};
 use crate::error::{Refusal, refusal};
 use crate::math::seed::Seed;
@@ -38,20 +38,28 @@ const UNDERSTOOD: [&str; 18] = [
     "ensure_weight_tying",
 ];
 
-/// The names of A and B for a projection.
-pub(super) fn tensor_names(module: &str) -> [String; 2] {
-    ["A", "B"].map(|half| format!("base_model.model.{module}.lora_{half}.weight"))
+const PREFIX: &str = "base_model.model.";
+
+fn without_prefix(name: &str) -> &str {
+    name.strip_prefix(PREFIX).unwrap_or(name)
+}
+
+pub(super) fn is_on(spec: &TensorSpec, lora: &Lora) -> bool {
+    spec.projection().is_some_and(|projection| lora.is_target(projection))
 }
 
 /// A and then B, for each target of each layer.
-pub fn layout(shape: &Shape, lora: &Lora) -> Vec<ParamInfo> {
-    let pair = |layer, projection| {
-        let ([outputs, inputs], [a, b]) = (shape.projection(projection), tensor_names(&module_name(layer, projection)));
-        [ParamInfo { name: a, shape: vec![lora.r, inputs] }, ParamInfo { name: b, shape: vec![outputs, lora.r] }]
+pub fn layout(architecture: &Architecture, lora: &Lora) -> Vec<ParamInfo> {
+    layout_as(architecture, lora, if architecture.has_vision_tower { Naming::MULTIMODAL } else { Naming::TEXT_ONLY })
+}
+
+fn layout_as(architecture: &Architecture, lora: &Lora, naming: Naming) -> Vec<ParamInfo> {
+    let pair = |spec: &TensorSpec| {
+        let module = naming.name(spec.name.trim_end_matches(".weight"));
+        let halves = [("A", vec![lora.r, spec.shape[1]]), ("B", vec![spec.shape[0], lora.r])];
+        halves.map(|(half, shape)| ParamInfo { name: format!("{PREFIX}{module}.lora_{half}.weight"), shape })
     };
-    (0..shape.num_hidden_layers)
-        .flat_map(|layer| lora.targets().into_iter().flat_map(move |target| pair(layer, target)))
-        .collect()
+    architecture.registry.in_order().filter(|spec| is_on(spec, lora)).flat_map(pair).collect()
 }
 
 /// As PEFT starts one: A is uniform within `±1/sqrt(inputs)`, and B is zero.
@@ -73,7 +81,7 @@ pub struct Saved {
 }
 
 impl Saved {
-    pub fn open(repository: &Repository, shape: &Shape) -> Result<Self, Refusal> {
+    pub fn open(repository: &Repository, architecture: &Architecture) -> Result<Self, Refusal> {
         #[derive(Deserialize)]
         struct Config {
             r: std::num::NonZeroUsize,
@@ -95,18 +103,27 @@ impl Saved {
 
         // `target_modules` may be a pattern, so the tensors have their say too.
         let files = TensorFiles::open(&repository.require(WEIGHTS)?)?;
+        let (beside_text, of_text): (Vec<_>, Vec<_>) =
+            files.names().partition(|name| Naming::is_beside_text(without_prefix(name)));
         let is_target = |projection: &Projection| {
             let is_listed =
                 config["target_modules"].as_array().is_some_and(|list| list.contains(&spelling(projection).into()));
             is_listed && config.get("exclude_modules").is_none()
-                || files.info(&tensor_names(&module_name(0, *projection))[0]).is_some()
+                || of_text.iter().any(|name| name.ends_with(&format!(".{}.lora_A.weight", spelling(projection))))
         };
-        let target_modules = Targets::Listed(Projection::ALL.into_iter().filter(is_target).collect());
+        let target_modules = Targets::Listed(architecture.projections().into_iter().filter(is_target).collect());
         let lora = Lora { r: r.get(), alpha: lora_alpha, dropout: lora_dropout, use_rslora, target_modules };
-        let layout = layout(shape, &lora);
+        let layout = layout_as(architecture, &lora, Naming::of(files.names().map(without_prefix)));
         let misfit =
             |problem: Refusal| problem.help("the adapter does not match its config, or was made for another model");
-        if let Some(name) = files.names().find(|name| layout.iter().all(|info| info.name != *name)) {
+        // PEFT's "all-linear" also puts adapters on a vision tower, and training on text leaves those at zero.
+        let is_trained = |name: &&&str| {
+            name.contains(".lora_B.") && !files.bytes(name).is_ok_and(|bytes| bytes.iter().all(|byte| *byte == 0))
+        };
+        if let Some(name) = beside_text.iter().find(is_trained) {
+            return Err(files.refuse(name, "adapts the vision tower, which would be lost"));
+        }
+        if let Some(name) = of_text.iter().copied().find(|name| layout.iter().all(|info| info.name != *name)) {
             return Err(misfit(files.refuse(name, "has no place in this model's adapter")));
         }
         layout.iter().try_for_each(|info| files.check_shape(&info.name, &info.shape)).map_err(misfit)?;
@@ -137,7 +154,17 @@ fn is_supported(field: &str, value: &Value) -> bool {
     }
 }
 
-pub fn write(folder: &Path, base: &Repository, lora: &Lora, layout: &[ParamInfo], params: &Params) -> Result<()> {
+pub fn write(
+    folder: &Path,
+    base: &Repository,
+    architecture: &Architecture,
+    lora: &Lora,
+    params: &Params,
+) -> Result<()> {
+    let targets = Vec::from_iter(lora.targets(&architecture.projections()).iter().map(spelling));
+    // A vision tower has layers of the same names, so a pattern keeps PEFT to the text model. With a text-only class it
+    // matches nothing, which is an error, where a list would leave the weights unloaded with only a warning.
+    let pattern = format!(r"model\.language_model\.layers\.\d+\.\w+\.({})", targets.join("|"));
     let config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -147,10 +174,10 @@ pub fn write(folder: &Path, base: &Repository, lora: &Lora, layout: &[ParamInfo]
         "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
         "lora_dropout": lora.dropout,
         "use_rslora": lora.use_rslora,
-        "target_modules": lora.targets(),
+        "target_modules": if architecture.has_vision_tower { json!(pattern) } else { json!(targets) },
         "bias": "none",
         "inference_mode": true,
     });
     crate::store::write_json(&folder.join(CONFIG), &config)?;
-    write_tensors(&folder.join(WEIGHTS), params.named(layout))
+    write_tensors(&folder.join(WEIGHTS), params.named(&layout(architecture, lora)))
 }

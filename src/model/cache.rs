@@ -1,38 +1,64 @@
-//! Forward passes that keep their keys and values for later ones. The caller decides which rows hold what.
+//! The KV cache and the recurrent states, and the passes that extend them. The caller decides which rows hold what.
 //!
-//! On a GPU, decoding is bound by launches. So the first step is recorded as a graph, and later ones replay it on new
-//! inputs. Once rows have finished, the graph still computes as many, and the spare ones see and store nothing.
+//! On a GPU, decoding is bound by launches. So the first step is recorded as a CUDA graph, and later ones replay it on
+//! new inputs. Once rows have finished, the graph still computes as many, and the spare ones see and store nothing.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 
-use super::decoder::{Activations, Embedded, Pass, Policy};
-use super::layer::Context;
-use super::trace::{Stowed, Trace};
-use crate::kernels::{Attention, Graph, Kv};
+use super::blocks::{Past, State};
+use super::decoder::{End, Forward, Policy};
+use super::pass::{Pass, Uploaded};
+use super::saved::{SavedPass, SavedRow, save};
+use crate::kernels::Graph;
+use crate::system::interrupt;
 
 pub struct Cache<'a> {
     policy: Policy<'a>,
-    /// Declared before `layers`, which it refers to.
+    /// Declared before `states`, which it refers to.
     recorded: Option<Recorded>,
-    layers: Vec<Kv>,
-    trace: Option<&'a mut Trace>,
+    /// By block.
+    states: Vec<State>,
+    /// The same tensors: those with a row for each token, and those with a slot for each sequence.
+    per_token: Vec<Tensor>,
+    per_sequence: Vec<Tensor>,
+    /// If activations are saved, those of each row.
+    saved: Option<Vec<Option<SavedRow>>>,
+}
+
+/// A copy of one sequence's part of a cache. A fork, a rollback and a later turn all start from one.
+pub struct Snapshot {
+    rows: usize,
+    per_token: Vec<Tensor>,
+    per_sequence: Vec<Tensor>,
+    saved: Vec<SavedRow>,
+}
+
+impl Snapshot {
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
 }
 
 struct Recorded {
     graph: Box<dyn Graph>,
-    inputs: Embedded,
+    x: Tensor,
+    uploaded: Uploaded,
     logits: Tensor,
 }
 
 impl Recorded {
-    fn replay(&self, Embedded { x, rotation, spans }: &Embedded) -> candle_core::Result<Tensor> {
-        let inputs = &self.inputs;
-        let floats = [(&inputs.x, x), (&inputs.rotation.cos, &rotation.cos), (&inputs.rotation.sin, &rotation.sin)];
-        inputs.spans.iter().try_for_each(Tensor::zero_set)?;
-        for (input, new) in floats.into_iter().chain(inputs.spans.as_ref().zip(spans.as_ref())) {
+    fn replay(&self, x: &Tensor, uploaded: &Uploaded) -> candle_core::Result<Tensor> {
+        self.x.slice_set(x, 0, 0)?;
+        for (input, new) in self.uploaded.rotations.iter().zip(&uploaded.rotations) {
+            input.cos.slice_set(&new.cos, 0, 0)?;
+            input.sin.slice_set(&new.sin, 0, 0)?;
+        }
+        for (input, new) in self.uploaded.spans.iter().flatten().zip(uploaded.spans.iter().flatten()) {
+            input.zero_set()?;
             input.slice_set(new, 0, 0)?;
         }
         self.graph.replay()?;
@@ -41,80 +67,98 @@ impl Recorded {
 }
 
 impl<'a> Cache<'a> {
-    /// With a `trace`, every pass's activations are kept there too.
-    pub fn new(policy: Policy<'a>, rows: usize, trace: Option<&'a mut Trace>) -> Result<Self> {
-        let zeros = || Tensor::zeros((rows, policy.decoder.shape.kv_width()), DType::F32, policy.kernels().device());
-        let layers = policy.decoder.layers.iter().map(|_| Ok(Kv { keys: zeros()?, values: zeros()? }));
-        Ok(Self { policy, recorded: None, layers: layers.collect::<Result<_>>()?, trace })
-    }
-
-    /// Stores the pass's keys and values, and computes nothing more.
-    pub fn prefill(&mut self, pass: &Pass) -> Result<()> {
-        self.run_and_trace(pass, &self.policy.embed(pass)?, false)?;
-        Ok(crate::system::interrupt::check()?)
-    }
-
-    /// Stores them, and returns the logits of each token's successor. Those last until the next call.
-    pub fn decode(&mut self, pass: &Pass) -> Result<Tensor> {
-        crate::system::interrupt::check()?;
-        let (policy, inputs) = (self.policy, self.policy.embed(pass)?);
-        if let Some(recorded) = self.recorded.as_ref().filter(|recorded| recorded.logits.dims()[0] >= pass.len()) {
-            return Ok(recorded.replay(&inputs)?);
+    /// It has `rows` rows of keys and values, and `slots` recurrent states.
+    pub fn new(policy: Policy<'a>, rows: usize, slots: usize, saves_activations: bool) -> Result<Self> {
+        let zeros = |count: usize, widths: Vec<usize>| {
+            let tensors =
+                widths.into_iter().map(|width| Tensor::zeros((count, width), DType::F32, policy.kernels().device()));
+            tensors.collect::<candle_core::Result<Vec<_>>>()
+        };
+        let (mut states, mut per_token, mut per_sequence) = (Vec::new(), Vec::new(), Vec::new());
+        for widths in policy.architecture().blocks.iter().map(|block| block.state_widths()) {
+            let (of_tokens, of_sequences) = (zeros(rows, widths.per_token)?, zeros(slots, widths.per_sequence)?);
+            states.push([&of_tokens[..], &of_sequences].concat());
+            per_token.extend(of_tokens);
+            per_sequence.extend(of_sequences);
         }
-        let head = |hidden: Tensor| policy.head().forward(policy, &policy.decoder.norm.forward(policy, &hidden)?);
-        let logits = head(self.run_and_trace(pass, &inputs, true)?)?;
-        let graph = policy.kernels().record(&|| head(self.run(pass, &inputs, true, None)?), &logits)?;
-        self.recorded = graph.map(|graph| Recorded { graph, inputs, logits: logits.clone() });
+        let saved = saves_activations.then(|| vec![None; rows]);
+        Ok(Self { policy, recorded: None, states, per_token, per_sequence, saved })
+    }
+
+    /// Extends the cache by the pass. It computes no more than that takes, unless a completion's activations are saved.
+    pub fn prefill(&mut self, pass: &Pass, is_of_completions: bool) -> Result<()> {
+        let end = if is_of_completions && self.saved.is_some() { End::Output } else { End::State };
+        self.extend(pass, self.policy.embed(pass)?, &pass.upload(self.policy)?, end).map(drop)
+    }
+
+    /// Extends it, and returns the logits of each token's successor. Those last until the next call.
+    pub fn decode(&mut self, pass: &Pass) -> Result<Tensor> {
+        interrupt::check()?;
+        let (policy, x, uploaded) = (self.policy, self.policy.embed(pass)?, pass.upload(self.policy)?);
+        if let Some(recorded) = self.recorded.as_ref().filter(|recorded| recorded.logits.dims()[0] >= pass.len()) {
+            return Ok(recorded.replay(&x, &uploaded)?);
+        }
+        let logits = policy.logits(&self.extend(pass, x.clone(), &uploaded, End::Output)?.expect("it is the end"))?;
+        // A recurrence takes its slots from the host, so a graph could not follow them.
+        if !policy.architecture().is_recurrent() && self.saved.is_none() {
+            let forward = Forward { policy, pass, uploaded: &uploaded, past: Past::Cache(&self.states) };
+            let step = || {
+                let hidden = forward.run(forward.blocks_until(End::Output), x.clone(), End::Output, |_, _, _| Ok(()));
+                policy.logits(
+                    &hidden.map_err(|error| candle_core::Error::msg(format!("{error:#}")))?.expect("it is the end"),
+                )
+            };
+            let graph = policy.kernels().record(&step, &logits)?;
+            self.recorded = graph.map(|graph| Recorded { graph, x, uploaded, logits: logits.clone() });
+        }
         Ok(logits)
     }
 
-    /// Tells the trace which rows hold a finished completion, before they are used again.
-    pub fn finish(&mut self, number: usize, prompt: Range<usize>, own: Range<usize>) {
-        if let Some(trace) = &mut self.trace {
-            trace.add_sequence(number, [prompt, own]);
-        }
+    pub fn snapshot(&self, rows: Range<usize>, slot: usize) -> Result<Snapshot> {
+        let copy = |all: &[Tensor], rows: Range<usize>| {
+            let parts = all
+                .iter()
+                .filter(|_| !rows.is_empty())
+                .map(|tensor| tensor.narrow(0, rows.start, rows.len())?.force_contiguous());
+            parts.collect::<candle_core::Result<_>>()
+        };
+        Ok(Snapshot {
+            rows: rows.len(),
+            per_token: copy(&self.per_token, rows.clone())?,
+            per_sequence: copy(&self.per_sequence, slot..slot + 1)?,
+            saved: self.saved(rows).collect(),
+        })
     }
 
-    fn run_and_trace(&mut self, pass: &Pass, inputs: &Embedded, to_the_end: bool) -> Result<Tensor> {
-        let mut stowed = self.trace.is_some().then(Vec::new);
-        let output = self.run(pass, inputs, to_the_end, stowed.as_mut())?;
-        if let Some((trace, layers)) = self.trace.as_mut().zip(stowed) {
-            trace.add_pass(&pass.segments, layers, output.clone());
+    pub fn restore(&mut self, snapshot: &Snapshot, first_row: usize, slot: usize) -> Result<()> {
+        self.per_token.iter().zip(&snapshot.per_token).try_for_each(|(all, rows)| all.slice_set(rows, 0, first_row))?;
+        self.per_sequence
+            .iter()
+            .zip(&snapshot.per_sequence)
+            .try_for_each(|(all, state)| all.slice_set(state, 0, slot))?;
+        for (place, row) in self.saved.iter_mut().flat_map(|saved| &mut saved[first_row..]).zip(&snapshot.saved) {
+            *place = Some(row.clone());
         }
-        Ok(output)
+        Ok(())
     }
 
-    fn run(
-        &self,
-        pass: &Pass,
-        inputs: &Embedded,
-        to_the_end: bool,
-        mut stowed: Option<&mut Vec<Stowed>>,
-    ) -> candle_core::Result<Tensor> {
-        let (policy, segments, spans) = (self.policy, &pass.segments, inputs.spans.as_ref());
-        let (context, mut x) = (Context { policy, pass, rotation: &inputs.rotation }, inputs.x.clone());
-        for (index, (layer, stored)) in policy.decoder.layers.iter().zip(&self.layers).enumerate() {
-            // A long prefill gives up here, and its caller reports why.
-            if !to_the_end && crate::system::interrupt::check().is_err() {
-                break;
-            }
-            let (projected, mut second_half) = (layer.project(context, &x)?, None);
-            policy.kernels().store(&stored.keys, &projected.kv.keys, segments, spans)?;
-            policy.kernels().store(&stored.values, &projected.kv.values, segments, spans)?;
-            if to_the_end || index + 1 < self.layers.len() {
-                let (queries, head_dim) = (&projected.queries, policy.decoder.shape.head_dim);
-                let input = Attention { queries, own: stored, prefix: Some(stored), segments, spans, head_dim };
-                let attended = policy.kernels().attention(&input)?;
-                second_half = Some(layer.mix(context, &x, &attended.output).map(|mixed| (attended, mixed))?);
-            }
-            let activations = Activations { projected, second_half };
-            if let Some(stowed) = &mut stowed {
-                stowed.push(Stowed::new(policy, &x, &activations)?);
-            }
-            if let Some((_, mixed)) = &activations.second_half {
-                x = layer.output(context, mixed)?;
-            }
+    /// The saved activations of these rows, if any are saved.
+    pub fn saved(&self, rows: Range<usize>) -> impl Iterator<Item = SavedRow> {
+        self.saved.iter().flat_map(move |saved| &saved[rows.clone()]).map(|row| row.clone().expect("it was computed"))
+    }
+
+    fn extend(&mut self, pass: &Pass, x: Tensor, uploaded: &Uploaded, end: End) -> Result<Option<Tensor>> {
+        let (policy, mut blocks) = (self.policy, Vec::new());
+        let forward = Forward { policy, pass, uploaded, past: Past::Cache(&self.states) };
+        let hidden = forward.run(forward.blocks_until(end), x, end, |_, activations, _| {
+            blocks.extend(self.saved.is_some().then(|| save(policy, &activations)).transpose()?);
+            Ok(interrupt::check()?)
+        })?;
+        if let Some(saved) = &mut self.saved {
+            let whole = Arc::new(SavedPass { blocks, hidden: hidden.clone() });
+            let rows = pass.segments.iter().flat_map(|segment| segment.own.end - segment.queries..segment.own.end);
+            rows.enumerate().for_each(|(row, cached)| saved[cached] = Some(SavedRow { pass: whole.clone(), row }));
         }
-        Ok(x)
+        Ok(hidden)
     }
 }

@@ -1,37 +1,48 @@
-//! The stack of layers, forward and backward, over sequences packed without padding.
+//! The stack of blocks with its weights: the one layer loop, and a training pass's way forward and back through it.
 //!
-//! A prompt is a pass of its own that ends in keys and values. Completions attend to those as their
-//! prefix, and what flows back into them adds up before the prompt's one backward pass.
+//! Prompts are a pass of their own, which ends in each block's state. Completions continue from those, and what flows
+//! back into them adds up before the prompts' one backward pass.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use candle_core::{Result, Tensor};
+use anyhow::Result;
+use candle_core::Tensor;
 
-use super::layer::{Context, Layer, Mixed, Projected};
-use super::linear::{Matrix, Norm};
-use super::params::{Grads, Params};
-use super::trace::Traced;
-use super::{Shape, rope};
-use crate::kernels::{Attended, Attention, Kernels, Kv, Precision, Rotation, Segment};
-use crate::math::seed::Seed;
+use super::architecture::{Architecture, TensorId};
+use super::blocks::{Activations, Adapter, Context, INPUT, Past, State};
+use super::params::{Grads, ParamId, Params};
+use super::pass::{Pass, Uploaded};
+use super::saved::SavedRows;
+use crate::kernels::{Frozen, Kernels, Precision};
+use crate::system::interrupt;
+
+/// How the decoder holds one of the model's tensors.
+pub(super) enum Held {
+    Matrix(Box<dyn Frozen>),
+    Vector(Tensor),
+    Trained(ParamId),
+}
 
 pub struct Decoder {
-    pub shape: Shape,
+    pub architecture: Arc<Architecture>,
     pub kernels: Arc<dyn Kernels>,
-    pub(super) precision: Precision,
-    pub(super) frequencies: Tensor,
-    pub(super) embed_tokens: Matrix,
-    pub(super) layers: Vec<Layer>,
-    pub(super) norm: Norm,
-    /// `None` if it is tied to the embedding.
-    pub(super) lm_head: Option<Matrix>,
+    pub precision: Precision,
+    /// By [`TensorId`], each with the adapter on it.
+    pub(super) tensors: Vec<(Held, Option<Adapter>)>,
+    /// For each of the architecture's RoPEs.
+    pub(super) frequencies: Vec<Tensor>,
 }
 
 impl Decoder {
     /// See [`Kernels::free_rows`].
     pub fn free_rows(&self) -> usize {
         self.kernels.free_rows(self.precision)
+    }
+
+    pub fn has_dropout(&self) -> bool {
+        self.tensors.iter().flat_map(|(_, adapter)| adapter).any(|adapter| adapter.dropout > 0.0)
     }
 }
 
@@ -42,53 +53,108 @@ pub struct Policy<'a> {
     pub params: &'a Params,
 }
 
-/// The tokens that go through the layers together.
-#[derive(Default)]
-pub struct Pass {
-    pub(super) tokens: Vec<u32>,
-    positions: Vec<usize>,
-    pub(super) segments: Vec<Segment>,
-    /// One per token, or none at all.
-    seeds: Vec<Seed>,
-}
+impl<'a> Policy<'a> {
+    pub fn kernels(self) -> &'a dyn Kernels {
+        &*self.decoder.kernels
+    }
 
-impl Pass {
-    /// Adds a sequence's newest `tokens`. Its keys, those included, are the rows `own`, and follow the rows `prefix`.
-    pub fn push(&mut self, tokens: &[u32], own: Range<usize>, prefix: Range<usize>) {
-        if !tokens.is_empty() {
-            let end = prefix.len() + own.len();
-            self.tokens.extend(tokens);
-            self.positions.extend(end - tokens.len()..end);
-            self.segments.push(Segment { queries: tokens.len(), own, prefix });
+    pub fn architecture(self) -> &'a Architecture {
+        &self.decoder.architecture
+    }
+
+    pub(super) fn held(self, id: TensorId) -> &'a Held {
+        &self.decoder.tensors[id.0].0
+    }
+
+    pub(super) fn trained(self, id: TensorId) -> Option<ParamId> {
+        if let Held::Trained(id) = self.held(id) { Some(*id) } else { None }
+    }
+
+    /// One that is not a frozen matrix.
+    pub(super) fn tensor(self, id: TensorId) -> &'a Tensor {
+        match self.held(id) {
+            Held::Vector(tensor) => tensor,
+            Held::Trained(id) => &self.params[*id],
+            Held::Matrix(_) => unreachable!("only its kernels know a frozen matrix's layout"),
         }
     }
 
-    /// Adds a sequence whose keys are this pass's own, and returns its rows. A seed switches dropout on.
-    pub(super) fn push_whole(&mut self, tokens: &[u32], prefix: Range<usize>, seed: Option<Seed>) -> Range<usize> {
-        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
-        self.push(tokens, rows.clone(), prefix);
-        self.seeds.extend(seed.iter().flat_map(|seed| (0..tokens.len()).map(|index| seed.at(index))));
-        rows
+    pub(super) fn adapter(self, id: TensorId) -> Option<&'a Adapter> {
+        self.decoder.tensors[id.0].1.as_ref().filter(|_| !self.params.0.is_empty())
     }
 
-    pub fn len(&self) -> usize {
-        self.tokens.len()
+    pub(super) fn scale(self, x: Tensor, factor: f32) -> candle_core::Result<Tensor> {
+        if factor == 1.0 { Ok(x) } else { self.kernels().scale(x, factor) }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.tokens.is_empty()
+    pub(super) fn embed(self, pass: &Pass) -> candle_core::Result<Tensor> {
+        let architecture = self.architecture();
+        self.scale(architecture.embed_tokens.look_up(self, &pass.tokens)?, architecture.embedding_scale)
     }
 
-    pub(super) fn dropout(&self) -> Option<&[Seed]> {
-        (!self.seeds.is_empty()).then_some(&self.seeds)
+    /// A GPU works behind the host, so this waits for it on both sides.
+    pub fn timed(self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let started = self.kernels().device().synchronize().map(|()| Instant::now())?;
+        work()?;
+        Ok(self.kernels().device().synchronize().map(|()| started.elapsed())?)
     }
 }
 
-/// A pass on the device.
-pub(super) struct Embedded {
-    pub x: Tensor,
-    pub rotation: Rotation,
-    pub spans: Option<Tensor>,
+/// How far the last block of a forward pass is computed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum End {
+    State,
+    Activations,
+    Output,
+}
+
+/// One pass on its way through the blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Forward<'a> {
+    pub policy: Policy<'a>,
+    pub pass: &'a Pass,
+    pub uploaded: &'a Uploaded,
+    /// With a state for each block.
+    pub past: Past<'a, [State]>,
+}
+
+impl<'a> Forward<'a> {
+    fn context(self, block: usize) -> Context<'a> {
+        let of_block = |states: &'a [State]| states.get(block).map_or(&[][..], Vec::as_slice);
+        let past = match self.past {
+            Past::Start => Past::Start,
+            Past::Prefix(states) => Past::Prefix(of_block(states)),
+            Past::Cache(states) => Past::Cache(of_block(states)),
+        };
+        Context { policy: self.policy, pass: self.pass, uploaded: self.uploaded, past }
+    }
+
+    /// The blocks that it takes to get there. Those after the last one with a state cannot change any state.
+    pub fn blocks_until(self, end: End) -> Range<usize> {
+        let blocks = &self.policy.architecture().blocks;
+        let last_with_state = blocks.iter().rposition(|block| block.has_state()).filter(|_| end == End::State);
+        0..last_with_state.map_or(blocks.len(), |last| last + 1)
+    }
+
+    /// The layer loop. `keep` gets each block's activations and state. Returns the output, if that is the `end`.
+    pub fn run(
+        self,
+        blocks: Range<usize>,
+        x: Tensor,
+        end: End,
+        mut keep: impl FnMut(usize, Activations, State) -> Result<()>,
+    ) -> Result<Option<Tensor>> {
+        let mut stream = Some(x);
+        for index in blocks.clone() {
+            let (block, context) = (&self.policy.architecture().blocks[index], self.context(index));
+            let end = if index + 1 == blocks.end { end } else { End::Output };
+            let (saved, state) =
+                block.forward(context, stream.take().expect("only the last block ends early"), end == End::State)?;
+            stream = (end == End::Output).then(|| block.output(context, &saved)).transpose()?;
+            keep(index, saved, state)?;
+        }
+        Ok(stream)
+    }
 }
 
 /// What a forward pass keeps for the backward pass.
@@ -100,164 +166,111 @@ pub enum Keep {
     Everything,
 }
 
-/// Where a pass ends.
-#[derive(Clone, Copy)]
-pub enum Goal<'a> {
-    /// In each layer's keys and values, so the last layer's second half is not run.
-    Keys,
-    /// In the last layer's output. `prefix` is a `Keys` pass's result, or empty.
-    Hidden { prefix: &'a [Kv] },
+enum Kept {
+    Nothing,
+    /// Of the first block of a layer.
+    Input(Tensor),
+    Activations(Activations),
 }
 
-pub(super) struct Activations {
-    pub projected: Projected,
-    pub second_half: Option<(Attended, Mixed)>,
-}
-
-/// A finished forward pass.
-pub struct Tape<'a> {
+/// A training pass whose way forward is done.
+pub(super) struct Tape<'a> {
     policy: Policy<'a>,
     pass: &'a Pass,
-    goal: Goal<'a>,
-    rotation: Rotation,
-    spans: Option<Tensor>,
-    layers: Vec<(Tensor, Option<Activations>)>,
-    /// Takes the place of `layers`.
-    traced: Option<Traced<'a>>,
-    /// Before the final norm. Only for [`Goal::Hidden`].
+    uploaded: Uploaded,
+    past: Past<'a, [State]>,
+    /// By block.
+    kept: Vec<Kept>,
+    /// Takes the place of `kept`.
+    rollout: Option<SavedRows<'a>>,
+    /// The last block's output, after a prefix.
     pub hidden: Option<Tensor>,
-    /// By layer. Only for [`Goal::Keys`].
-    pub kv: Vec<Kv>,
+    /// Each block's state, for prompts.
+    pub states: Vec<State>,
 }
 
-impl<'a> Policy<'a> {
-    pub fn kernels(self) -> &'a dyn Kernels {
-        &*self.decoder.kernels
-    }
-
-    pub(super) fn head(self) -> &'a Matrix {
-        self.decoder.lm_head.as_ref().unwrap_or(&self.decoder.embed_tokens)
-    }
-
-    pub(super) fn embed(self, pass: &Pass) -> Result<Embedded> {
-        Ok(Embedded {
-            x: self.decoder.embed_tokens.look_up(self, &pass.tokens)?,
-            rotation: rope::rotation(&self.decoder.frequencies, &pass.positions)?,
-            spans: self.kernels().spans(&pass.segments)?,
-        })
-    }
-
-    /// With `traced`, nothing is computed: the results come out of a rollout's passes.
-    pub(super) fn forward(
-        self,
+impl<'a> Tape<'a> {
+    /// Without a `prefix` the pass is of prompts. With a `rollout`, its results are gathered and not computed.
+    pub fn new(
+        policy: Policy<'a>,
         pass: &'a Pass,
-        goal: Goal<'a>,
+        prefix: Option<&'a [State]>,
         keep: Keep,
-        traced: Option<Traced<'a>>,
-    ) -> anyhow::Result<Tape<'a>> {
-        let (Embedded { x, rotation, spans }, layers, kv) = (self.embed(pass)?, Vec::new(), Vec::new());
-        let mut tape = Tape { policy: self, pass, goal, rotation, spans, layers, traced, hidden: Some(x), kv };
-        if let Some(traced) = &tape.traced {
-            assert_eq!(pass.len(), traced.spots.len(), "the rollout made these tokens");
-            let layers = 0..self.decoder.layers.len();
-            match goal {
-                Goal::Keys => tape.kv = layers.map(|layer| traced.kv(self, layer)).collect::<Result<_>>()?,
-                Goal::Hidden { .. } => tape.hidden = Some(traced.hidden(self)?),
+        rollout: Option<SavedRows<'a>>,
+    ) -> Result<Self> {
+        let (uploaded, past, blocks) =
+            (pass.upload(policy)?, prefix.map_or(Past::Start, Past::Prefix), &policy.architecture().blocks);
+        let (forward, end) = (Forward { policy, pass, uploaded: &uploaded, past }, end_of(past));
+        let (mut kept, mut states, mut hidden) = (Vec::new(), Vec::new(), None);
+        match &rollout {
+            Some(rows) if end == End::Output => hidden = Some(rows.hidden(policy)?),
+            Some(rows) => {
+                for index in forward.blocks_until(end) {
+                    states.push(
+                        blocks[index]
+                            .state(forward.context(index), &|activation| rows.gather(policy, index, activation))?,
+                    );
+                }
             }
-            return Ok(tape);
+            None => {
+                hidden =
+                    forward.run(forward.blocks_until(end), policy.embed(pass)?, end, |index, mut saved, state| {
+                        let starts_layer = index == 0 || blocks[index - 1].layer != blocks[index].layer;
+                        kept.push(match keep {
+                            Keep::Everything => Kept::Activations(saved),
+                            Keep::Inputs if starts_layer => Kept::Input(saved.take(INPUT)),
+                            Keep::Inputs | Keep::Nothing => Kept::Nothing,
+                        });
+                        states.extend((end == End::State).then_some(state));
+                        Ok(interrupt::check()?)
+                    })?;
+            }
         }
-        for (index, layer) in self.decoder.layers.iter().enumerate() {
-            crate::system::interrupt::check()?;
-            let x = tape.hidden.take().expect("only the last layer may end early");
-            let activations = tape.activate(index, &x)?;
-            tape.hidden =
-                activations.second_half.as_ref().map(|(_, mixed)| layer.output(tape.context(), mixed)).transpose()?;
-            if let Goal::Keys = goal {
-                tape.kv.push(activations.projected.kv.clone());
-            }
-            if keep != Keep::Nothing {
-                tape.layers.push((x, (keep == Keep::Everything).then_some(activations)));
-            }
+        Ok(Self { policy, pass, uploaded, past, kept, rollout, hidden, states })
+    }
+
+    /// `d_states` holds the gradient of the prompts' states, by block. Completions add to it, and prompts use it up.
+    pub fn backward(self, mut dy: Option<Tensor>, d_states: &mut [State], grads: &mut Grads) -> Result<()> {
+        let Self { policy, pass, uploaded, past, mut kept, rollout, states, .. } = self;
+        drop(states);
+        let (forward, architecture) = (Forward { policy, pass, uploaded: &uploaded, past }, policy.architecture());
+        for index in forward.blocks_until(end_of(past)).rev() {
+            interrupt::check()?;
+            let saved = match &rollout {
+                Some(rows) => rows.of_block(policy, index)?,
+                None => take_last(forward, &mut kept, if dy.is_some() { End::Activations } else { End::State })?,
+            };
+            dy = Some(architecture.blocks[index].backward(
+                forward.context(index),
+                saved,
+                dy,
+                &mut d_states[index],
+                grads,
+            )?);
         }
-        Ok(tape)
+        let dx = policy.scale(dy.expect("a decoder has blocks"), architecture.embedding_scale)?;
+        Ok(architecture.embed_tokens.look_up_backward(policy, &pass.tokens, &dx, grads)?)
     }
 }
 
-impl Tape<'_> {
-    fn context(&self) -> Context<'_> {
-        Context { policy: self.policy, pass: self.pass, rotation: &self.rotation }
-    }
+fn end_of(past: Past<[State]>) -> End {
+    if let Past::Start = past { End::State } else { End::Output }
+}
 
-    fn attention<'s>(&'s self, index: usize, projected: &'s Projected) -> Attention<'s> {
-        let prefix = if let Goal::Hidden { prefix } = self.goal { prefix.get(index) } else { None };
-        let (segments, head_dim) = (&self.pass.segments, self.policy.decoder.shape.head_dim);
-        Attention {
-            queries: &projected.queries,
-            own: &projected.kv,
-            prefix,
-            segments,
-            spans: self.spans.as_ref(),
-            head_dim,
-        }
-    }
-
-    fn has_second_half(&self, index: usize) -> bool {
-        !matches!(self.goal, Goal::Keys) || index + 1 < self.policy.decoder.layers.len()
-    }
-
-    /// The input and the activations of the last layer that is left.
-    fn take_layer(&mut self, index: usize) -> Result<(Tensor, Activations)> {
-        if let Some(traced) = &self.traced {
-            return traced.layer(self.policy, index, self.has_second_half(index));
-        }
-        let (x, kept) = self.layers.pop().expect("the pass kept every layer");
-        let activations = kept.map_or_else(|| self.activate(index, &x), Ok)?;
-        Ok((x, activations))
-    }
-
-    fn activate(&self, index: usize, x: &Tensor) -> Result<Activations> {
-        let layers = &self.policy.decoder.layers;
-        let projected = layers[index].project(self.context(), x)?;
-        if !self.has_second_half(index) {
-            return Ok(Activations { projected, second_half: None });
-        }
-        let attended = self.policy.kernels().attention(&self.attention(index, &projected))?;
-        let mixed = layers[index].mix(self.context(), x, &attended.output)?;
-        Ok(Activations { projected, second_half: Some((attended, mixed)) })
-    }
-
-    /// `d_kv` holds the gradient of the prompt's keys and values, by layer. A [`Goal::Hidden`] pass
-    /// adds to it, and a [`Goal::Keys`] pass uses it up.
-    pub fn backward(
-        mut self,
-        mut dy: Option<Tensor>,
-        d_kv: &mut [Option<Kv>],
-        grads: &mut Grads,
-    ) -> anyhow::Result<()> {
-        let kernels = self.policy.kernels();
-        let sum = |a: Option<Kv>, b: Option<Kv>| match (a, b) {
-            (Some(a), Some(b)) => {
-                Ok(Some(Kv { keys: kernels.add(a.keys, &b.keys)?, values: kernels.add(a.values, &b.values)? }))
-            }
-            (a, b) => Ok::<_, candle_core::Error>(a.or(b)),
+/// The activations of the last block that is left. Under checkpointing, its layer is computed again first.
+fn take_last(forward: Forward, kept: &mut Vec<Kept>, end: End) -> Result<Activations> {
+    loop {
+        let count = kept.len();
+        kept.truncate(
+            1 + kept.iter().rposition(|kept| !matches!(kept, Kept::Nothing)).expect("the pass kept each layer"),
+        );
+        match kept.pop() {
+            Some(Kept::Activations(saved)) => return Ok(saved),
+            Some(Kept::Input(x)) => forward.run(kept.len()..count, x, end, |_, saved, _| {
+                kept.push(Kept::Activations(saved));
+                Ok(())
+            })?,
+            _ => unreachable!("just found"),
         };
-        for (index, layer) in self.policy.decoder.layers.iter().enumerate().rev() {
-            crate::system::interrupt::check()?;
-            let (x, Activations { projected, second_half }) = self.take_layer(index)?;
-            let mut d_own = if let Goal::Keys = self.goal { d_kv[index].take() } else { None };
-            let (mut d_queries, mut d_residual) = (None, None);
-            if let Some(((attended, mixed), dy)) = second_half.zip(dy) {
-                let (d_middle, d_attended) =
-                    layer.mix_backward(self.context(), (&attended.output, mixed), dy, grads)?;
-                let flow = kernels.attention_backward(&self.attention(index, &projected), &attended, &d_attended)?;
-                d_kv[index] = sum(d_kv[index].take(), flow.prefix)?;
-                (d_own, d_queries, d_residual) = (sum(d_own, Some(flow.own))?, Some(flow.queries), Some(d_middle));
-            }
-            let d_own = d_own.expect("a gradient reaches every layer's keys");
-            let dx = layer.project_backward(self.context(), (&x, projected), (d_queries, d_own), grads)?;
-            dy = Some(d_residual.iter().try_fold(dx, |dx, residual| kernels.add(dx, residual))?);
-        }
-        let dx = dy.expect("a decoder has layers");
-        Ok(self.policy.decoder.embed_tokens.look_up_backward(self.policy, &self.pass.tokens, &dx, grads)?)
     }
 }

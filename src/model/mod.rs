@@ -1,29 +1,31 @@
-//! The language model: its files, its tokenizer, and one decoder for Llama and Qwen, forward and backward.
+//! The language model: its files, its tokenizer, and a decoder that is made of blocks, forward and backward.
 
 pub mod adapter;
-mod build;
+mod architecture;
+mod blocks;
+mod blueprint;
 mod cache;
 mod decoder;
 mod files;
-mod layer;
-mod linear;
+mod head;
 mod params;
-mod rope;
+mod pass;
 pub mod save;
+mod saved;
 mod scoring;
-mod shape;
 mod text;
-mod trace;
 
-pub use build::{Blueprint, Mode, Storage};
-pub use cache::Cache;
-pub use decoder::{Decoder, Keep, Pass, Policy};
+pub use architecture::{Architecture, Footprint, ModelConfig};
+pub use blueprint::{Blueprint, Mode, Storage};
+pub use cache::{Cache, Snapshot};
+pub use decoder::{Decoder, Keep, Policy};
 pub use files::{Repository, TensorFiles, write_tensors};
+pub use head::head_rows;
 pub use params::{Grads, ParamInfo, Params};
-pub use scoring::{Family, Position, Scoring, head_rows, prompts_together};
-pub use shape::Shape;
+pub use pass::Pass;
+pub use saved::SavedRow;
+pub use scoring::{GroupStats, Objective, PromptGroup, Reuse, Scoring, Sequence, prompts_together};
 pub use text::{Labelled, Tokenizer};
-pub use trace::Trace;
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

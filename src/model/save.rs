@@ -7,14 +7,18 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use serde_json::json;
 
-use super::{Blueprint, Mode, Params, Repository, TensorFiles, adapter, write_tensors};
-use crate::kernels::{Kernels, Precision};
+use super::architecture::{Naming, TensorSpec};
+use super::{Blueprint, Mode, ParamInfo, Params, Repository, TensorFiles, adapter, write_tensors};
+use crate::kernels::{Kernels, Precision, Stored};
 use crate::store::{write_file, write_json};
 use crate::system::progress::{Progress, Unit};
 
 pub const CONFIG_FILES: [&str; 2] = ["config.json", "generation_config.json"];
 pub const TOKENIZER_FILES: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+/// What a model with a vision tower needs to prepare images.
+pub const PROCESSOR_FILES: [&str; 4] =
+    ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "chat_template.json"];
 /// A merged model is written in shards of about this size, and only one is in memory.
 const SHARD_BYTES: usize = 1 << 30;
 
@@ -29,11 +33,19 @@ fn describe_model(base: &Repository, dtype: DType, folder: &Path) -> Result<()> 
     let config = String::from_utf8(base.contents("config.json")?.ok_or_else(|| base.lacks("config.json"))?)?;
     let mut config: serde_json::Map<_, _> = serde_json::from_str(config.trim_start_matches('\u{feff}'))?;
     config.shift_remove("quantization_config");
-    for key in ["dtype", "torch_dtype"] {
-        config.insert(key.into(), if dtype == DType::BF16 { "bfloat16" } else { "float32" }.into());
+    let dtype = json!(if dtype == DType::BF16 { "bfloat16" } else { "float32" });
+    let keys = ["dtype", "torch_dtype"].map(|key| (key.to_owned(), dtype.clone()));
+    for part in config
+        .iter_mut()
+        .filter(|(name, _)| ["text_config", "vision_config"].contains(&name.as_str()))
+        .filter_map(|(_, part)| part.as_object_mut())
+    {
+        part.extend(keys.clone());
     }
+    config.extend(keys);
     write_json(&folder.join("config.json"), &config)?;
     copy_files(base, &["generation_config.json"], folder)?;
+    copy_files(base, &PROCESSOR_FILES, folder)?;
     copy_files(base, &TOKENIZER_FILES, folder)
 }
 
@@ -44,8 +56,10 @@ pub fn write_stop_tokens(base: &Repository, stop_tokens: &[u32], folder: &Path) 
         Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
     };
     let mut settings = read("generation_config.json")?;
-    let declared =
-        settings.get("eos_token_id").cloned().or(read("config.json")?.remove("eos_token_id")).unwrap_or_default();
+    let config = serde_json::Value::from(read("config.json")?);
+    let places =
+        [settings.get("eos_token_id"), config.get("eos_token_id"), config.pointer("/text_config/eos_token_id")];
+    let declared = places.into_iter().flatten().next().cloned().unwrap_or_default();
     let mut all =
         declared.as_array().cloned().unwrap_or_else(|| Vec::from_iter((!declared.is_null()).then_some(declared)));
     let missing = Vec::from_iter(stop_tokens.iter().map(|token| json!(token)).filter(|token| !all.contains(token)));
@@ -58,22 +72,38 @@ pub fn write_stop_tokens(base: &Repository, stop_tokens: &[u32], folder: &Path) 
     write_json(&folder.join("generation_config.json"), &settings)
 }
 
+/// The tensors that a whole model keeps as they were, such as a vision tower's.
+fn beside_text(files: &TensorFiles) -> impl Iterator<Item = &str> {
+    files.names().filter(|name| Naming::is_beside_text(name) && !files.is_part_of_four_bit(name))
+}
+
 impl Blueprint {
-    /// Writes the adapter, or the whole model, with the tokenizer.
-    pub fn save(&self, base: &Repository, params: &Params, folder: &Path) -> Result<()> {
-        let layout = self.trainable();
+    /// The whole model's tensors, as those `files` name them.
+    fn layout_in(&self, files: &TensorFiles) -> Vec<ParamInfo> {
+        let naming = Naming::of(files.names());
+        self.tensors().map(|spec| ParamInfo { name: naming.name(&spec.name), shape: spec.shape.clone() }).collect()
+    }
+
+    /// Writes the adapter, or the whole model, with the tokenizer. `files` are the base's.
+    pub fn save(&self, base: &Repository, files: &TensorFiles, params: &Params, folder: &Path) -> Result<()> {
         if let Mode::Adapter(lora) = &self.mode {
-            adapter::write(folder, base, lora, &layout, params)?;
+            adapter::write(folder, base, &self.architecture, lora, params)?;
             return copy_files(base, &TOKENIZER_FILES, folder);
         }
-        write_tensors(&folder.join("model.safetensors"), params.named(&layout))?;
+        let others =
+            beside_text(files).map(|name| Ok((name.to_owned(), files.unchanged(name)?))).collect::<Result<Vec<_>>>()?;
+        let others = others.iter().map(|(name, tensor)| (name.clone(), tensor));
+        write_tensors(&folder.join("model.safetensors"), params.named(&self.layout_in(files)).chain(others))?;
         describe_model(base, DType::F32, folder)
     }
 
     /// Reads what [`Self::save`] wrote.
     pub fn restore(&self, folder: &Path, device: &Device) -> Result<Params> {
-        let file = if let Mode::Adapter(_) = self.mode { adapter::WEIGHTS } else { "model.safetensors" };
-        Params::read(&TensorFiles::open(&folder.join(file))?, &self.trainable(), device)
+        if let Mode::Adapter(_) = self.mode {
+            return Params::read(&TensorFiles::open(&folder.join(adapter::WEIGHTS))?, &self.trainable(), device);
+        }
+        let files = TensorFiles::open(&folder.join("model.safetensors"))?;
+        Params::read(&files, &self.layout_in(&files), device)
     }
 }
 
@@ -104,44 +134,61 @@ pub struct Merge<'a> {
 }
 
 impl Merge<'_> {
+    /// `adapter` has the pairs of A and B that are left.
+    fn merged<'t>(
+        &self,
+        spec: &TensorSpec,
+        stored: Stored,
+        adapter: &mut impl Iterator<Item = &'t [Tensor; 2]>,
+    ) -> Result<Tensor> {
+        let mut weight =
+            Tensor::from_vec(self.blueprint.quantize(spec, stored).to_f32(), spec.shape.clone(), &Device::Cpu)?;
+        if let Mode::Adapter(lora) = &self.blueprint.mode
+            && adapter::is_on(spec, lora)
+        {
+            let [a, b] = adapter.next().expect("each target has a pair");
+            weight = self.kernels.matmul(&(b * lora.scale())?, a, Precision::F32, Some(weight))?;
+        }
+        Ok(weight.to_dtype(self.dtype)?)
+    }
+
     /// Returns the base's fingerprint, as loading it would.
     pub fn write(&self, folder: &Path, progress: &Progress) -> Result<String> {
         self.blueprint.check_tensors(self.files)?;
-        let (specs, layout) = (self.blueprint.shape.tensors(), self.blueprint.trainable());
-        let scale = if let Mode::Adapter(lora) = &self.blueprint.mode { lora.scale() } else { 0.0 };
-        let sizes = || specs.iter().map(|spec| spec.count() * self.dtype.size_in_bytes());
-        let shards = cut_into_shards(sizes());
-        let (mut fingerprint, mut weight_map) = (blake3::Hasher::new(), serde_json::Map::new());
-        progress.begin("merge", Unit::Tensors, 0, specs.len() as u64);
+        let (specs, naming) = (Vec::from_iter(self.blueprint.tensors()), Naming::of(self.files.names()));
+        let names = specs.iter().map(|spec| naming.name(&spec.name)).chain(beside_text(self.files).map(str::to_owned));
+        let (names, mut adapter) = (Vec::from_iter(names), self.adapter.0.as_chunks().0.iter());
+        let stored_bytes =
+            |name: &String| self.files.info(name).map_or(0, |info| info.data_offsets.1 - info.data_offsets.0);
+        let sizes = specs.iter().map(|spec| spec.count() * self.dtype.size_in_bytes());
+        let shards = cut_into_shards(sizes.chain(names[specs.len()..].iter().map(stored_bytes)));
+        let (mut fingerprint, mut weight_map, mut total_size) = (blake3::Hasher::new(), serde_json::Map::new(), 0);
+        progress.begin("merge", Unit::Tensors, 0, names.len() as u64);
         for (index, shard) in shards.iter().enumerate() {
             let file = match shards.len() {
                 1 => "model.safetensors".to_owned(),
                 count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
             };
             let mut tensors = Vec::new();
-            for spec in &specs[shard.clone()] {
-                let stored = self.files.weight(&spec.name, &spec.shape)?;
-                stored.hash_into(&mut fingerprint);
-                let mut weight =
-                    Tensor::from_vec(self.blueprint.quantize(spec, stored).to_f32(), spec.shape.clone(), &Device::Cpu)?;
-                let names = spec.name.strip_suffix(".weight").map(adapter::tensor_names);
-                if let Some(a) = names.and_then(|[a, _]| layout.iter().position(|info| info.name == a)) {
-                    weight = self.kernels.matmul(
-                        &(&self.adapter.0[a + 1] * scale)?,
-                        &self.adapter.0[a],
-                        Precision::F32,
-                        Some(weight),
-                    )?;
-                }
-                tensors.push((spec.name.clone(), weight.to_dtype(self.dtype)?));
-                weight_map.insert(spec.name.clone(), file.clone().into());
+            for (name, spec) in shard.clone().map(|index| (&names[index], specs.get(index))) {
+                let tensor = match spec {
+                    Some(spec) => {
+                        let stored = self.files.weight(name, &spec.shape)?;
+                        stored.hash_into(&mut fingerprint);
+                        self.merged(spec, stored, &mut adapter)?
+                    }
+                    None => self.files.unchanged(name)?,
+                };
+                total_size += tensor.elem_count() * tensor.dtype().size_in_bytes();
+                tensors.push((name.clone(), tensor));
+                weight_map.insert(name.clone(), file.clone().into());
                 progress.advance(weight_map.len() as u64, "");
             }
             write_tensors(&folder.join(file), tensors)?;
         }
         progress.end();
         if shards.len() > 1 {
-            let index = json!({"metadata": {"total_size": sizes().sum::<usize>()}, "weight_map": weight_map});
+            let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
             write_json(&folder.join("model.safetensors.index.json"), &index)?;
         }
         describe_model(self.base, self.dtype, folder)?;

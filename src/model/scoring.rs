@@ -1,180 +1,247 @@
-//! The log-probs of given completions, and the gradient of any sum over them.
+//! The log-probs of given completions, and the gradient of an objective over them, in micro-batches.
 //!
-//! Each prompt is computed once, however its completions are split into micro-batches. Its last
-//! token opens each completion instead, so the head sees completion rows only, a chunk at a time.
+//! Each prompt is computed once, however its completions are split. Its last token opens each completion instead, so the
+//! head sees completion rows only. Within a pass, sequences that start alike share their rows.
 
-use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
-use candle_core::Tensor;
+use indexmap::IndexSet;
 
-use super::decoder::{Goal, Keep, Pass, Policy};
+use super::blocks::State;
+use super::decoder::{Keep, Policy, Tape};
+use super::head::Head;
 use super::params::Grads;
-use super::trace::{Spot, Trace, Traced};
+use super::pass::{Pass, Prefix};
+use super::saved::{SavedRow, SavedRows};
 use crate::kernels::{TokenGrads, TokenStats};
 use crate::math::seed::Seed;
 
-/// The most logits that exist at once.
-const HEAD_VALUES: usize = 1 << 24;
+/// A shared token still takes some memory in the expansion. This many count as one that is not shared.
+const SHARED_PER_TOKEN: usize = 4;
 
 /// A prompt and its completions. None of them is empty.
-pub struct Family<'a> {
+pub struct PromptGroup<'a> {
     pub prompt: &'a [u32],
-    pub completions: Vec<&'a [u32]>,
+    pub completions: Vec<Sequence<'a>>,
     /// Switches the adapter's dropout on.
     pub dropout: Option<Seed>,
-    /// The rollout that made the completions with these very weights, and their numbers in it. All families have one, or none.
-    pub rollout: Option<(&'a Trace, Vec<usize>)>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Position {
-    pub family: usize,
-    pub completion: usize,
-    pub token: usize,
+pub struct Sequence<'a> {
+    pub tokens: &'a [u32],
+    /// The tokens whose figures are wanted. There is at least one.
+    pub loss_mask: &'a [bool],
+    /// From the rollout that made it with these very weights: the prompt's rows and then its own. Otherwise empty.
+    pub saved: &'a [SavedRow],
+}
+
+/// Which rows come from a rollout's saved activations, in place of a forward pass.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reuse {
+    Nothing,
+    Prompts,
+    Everything,
 }
 
 #[derive(Clone, Copy)]
 pub struct Scoring {
     pub temperature: f32,
-    /// The most completions in one pass.
-    pub micro_batch_size: usize,
-    /// The most completions in a family. As many families as fit in a micro-batch go together.
-    pub group_size: usize,
+    /// The most distinct tokens in a pass of prompts, and in one of completions. One sequence always fits.
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
+    /// The most prompts in a pass of a recurrent model, whose states take memory by the sequence.
+    pub recurrent_prompts: usize,
     pub checkpointing: bool,
+    pub reuse: Reuse,
 }
 
-/// The rows in one chunk of logits.
-pub fn head_rows(vocab_size: usize) -> usize {
-    HEAD_VALUES.div_ceil(vocab_size)
+/// A loss over completions.
+pub trait Objective {
+    fn has_entropy_term(&self) -> bool {
+        false
+    }
+    /// Gets one whole completion's figures, and returns the loss's derivatives by each. Outside the loss mask, the
+    /// figures are zeros and the derivatives are not read.
+    fn differentiate(&mut self, group: usize, completion: usize, tokens: &[TokenStats]) -> Vec<TokenGrads>;
 }
+
+/// By group, completion and token.
+pub type GroupStats = Vec<Vec<Vec<TokenStats>>>;
 
 /// The prompts whose groups share a batch of `batch_size` completions. A larger group is split.
 pub fn prompts_together(batch_size: usize, group_size: usize) -> usize {
     (batch_size / group_size).max(1)
 }
 
-/// Is told each token's log-prob and entropy, and answers with the loss's derivatives by them.
-type Visit<'a> = &'a mut dyn FnMut(Position, &TokenStats) -> TokenGrads;
+/// A pass that is being filled, up to a budget of tokens.
+#[derive(Default)]
+struct Filling<'a> {
+    pass: Pass,
+    saved: Vec<&'a SavedRow>,
+    spent: usize,
+}
 
-impl Policy<'_> {
-    /// By family, completion and token.
-    pub fn token_stats(self, families: &[Family], scoring: Scoring) -> Result<Vec<Vec<Vec<TokenStats>>>> {
-        let mut all: Vec<_> = families.iter().map(|family| vec![Vec::new(); family.completions.len()]).collect();
-        let mut note = |at: Position, token: &TokenStats| {
-            all[at.family][at.completion].push(*token);
-            TokenGrads::default()
-        };
-        self.score(families, scoring, &mut note, None)?;
-        Ok(all)
+impl<'a> Filling<'a> {
+    /// Takes a sequence's cost out of the `budget`, if it fits.
+    fn admits(&mut self, tokens: &[u32], prefix: &Prefix, budget: usize) -> bool {
+        let shared = self.pass.shared(tokens, prefix).len();
+        let cost = (tokens.len() - shared + shared / SHARED_PER_TOKEN).max(1);
+        let fits = self.spent == 0 || self.spent + cost <= budget;
+        self.spent += if fits { cost } else { 0 };
+        fits
     }
 
-    /// Adds the loss's gradient to `grads`. Returns the time spent in the layers' backward passes.
-    pub fn backpropagate(
-        self,
-        families: &[Family],
-        scoring: Scoring,
-        visit: Visit,
-        grads: &mut Grads,
-    ) -> Result<Duration> {
-        self.score(families, scoring, visit, Some(grads))
+    /// Notes the saved activations of those of a sequence's `rows` that are new.
+    fn note_saved(&mut self, rows: &[u32], saved: &'a [SavedRow]) {
+        let known = self.saved.len();
+        self.saved.extend(rows.iter().zip(saved).filter(|(row, _)| **row as usize >= known).map(|(_, saved)| saved));
     }
 
-    fn score(
-        self,
-        families: &[Family],
-        scoring: Scoring,
-        visit: Visit,
-        mut grads: Option<&mut Grads>,
-    ) -> Result<Duration> {
-        let keep = match grads {
-            None => Keep::Nothing,
-            Some(_) if scoring.checkpointing => Keep::Inputs,
-            Some(_) => Keep::Everything,
-        };
-        let mut backward_time = Duration::ZERO;
-        let together = prompts_together(scoring.micro_batch_size, scoring.group_size);
-        for first in (0..families.len()).step_by(together) {
-            let (mut prompts, mut members, mut spots) = (Pass::default(), Vec::new(), Vec::new());
-            for (index, Family { prompt, completions, dropout, rollout }) in
-                families.iter().enumerate().skip(first).take(together)
-            {
-                let rows = prompts.push_whole(&prompt[..prompt.len() - 1], 0..0, dropout.map(|seed| seed.of("prompt")));
-                members.extend((0..completions.len()).map(|completion| (index, completion, rows.clone())));
-                spots.extend(rollout.iter().flat_map(|(trace, numbers)| trace.prompt(numbers[0])));
-            }
-            let trace = families[first].rollout.as_ref().map(|(trace, _)| *trace);
-            let traced = |spots| trace.map(|trace| Traced { trace, spots });
-            let prompt_tape =
-                (!prompts.is_empty()).then(|| self.forward(&prompts, Goal::Keys, keep, traced(spots))).transpose()?;
-            let prefix = prompt_tape.as_ref().map_or(&[][..], |tape| &tape.kv);
-            let mut d_prefix = vec![None; self.decoder.layers.len()];
-
-            for batch in members.chunks(scoring.micro_batch_size) {
-                let (pass, targets, spots) = completion_pass(families, batch);
-                let mut tape = self.forward(&pass, Goal::Hidden { prefix }, keep, traced(spots))?;
-                let hidden = tape.hidden.take().expect("the pass's goal");
-                let d_hidden = self.apply_head(&hidden, &targets, scoring.temperature, visit, grads.as_deref_mut())?;
-                if let Some(grads) = &mut grads {
-                    backward_time += self.timed(|| tape.backward(d_hidden, &mut d_prefix, grads))?;
-                }
-            }
-            if let Some((tape, grads)) = prompt_tape.zip(grads.as_deref_mut()) {
-                backward_time += self.timed(|| tape.backward(None, &mut d_prefix, grads))?;
-            }
-        }
-        Ok(backward_time)
-    }
-
-    /// A GPU works behind the host, so this waits for it on both sides.
-    pub fn timed(self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let started = self.kernels().device().synchronize().map(|()| Instant::now())?;
-        work()?;
-        Ok(self.kernels().device().synchronize().map(|()| started.elapsed())?)
-    }
-
-    /// With `grads`, returns the gradient of `hidden`.
-    fn apply_head(
-        self,
-        hidden: &Tensor,
-        targets: &[(Position, u32)],
-        temperature: f32,
-        visit: Visit,
-        mut grads: Option<&mut Grads>,
-    ) -> Result<Option<Tensor>> {
-        let normalized = self.decoder.norm.forward(self, hidden)?;
-        let rows = targets.len().div_ceil(targets.len().div_ceil(head_rows(self.decoder.shape.vocab_size)));
-        let mut d_chunks = Vec::new();
-        for (index, targets) in targets.chunks(rows).enumerate() {
-            let chunk = normalized.narrow(0, index * rows, targets.len())?;
-            let logits = self.head().forward(self, &chunk)?;
-            let tokens: Vec<u32> = targets.iter().map(|(_, token)| *token).collect();
-            let stats = self.kernels().token_stats(&logits, &tokens, temperature)?;
-            let slopes: Vec<TokenGrads> = targets.iter().zip(&stats).map(|((at, _), row)| visit(*at, row)).collect();
-            if let Some(grads) = &mut grads {
-                let d_logits = self.kernels().logits_backward(logits, &stats, &slopes, temperature)?;
-                d_chunks.push(self.head().backward(self, &chunk, &d_logits, None, grads)?);
-            }
-        }
-        let backward = |grads| self.decoder.norm.backward(self, hidden, Tensor::cat(&d_chunks, 0)?, grads);
-        Ok(grads.map(backward).transpose()?)
+    fn saved_rows(&self, is_reused: bool) -> Option<SavedRows<'a>> {
+        assert!(!is_reused || self.saved.len() == self.pass.len(), "the rollout made these tokens");
+        is_reused.then(|| SavedRows(self.saved.clone()))
     }
 }
 
-/// The pass for some `(family, completion, prompt rows)`, the token that each of its rows predicts, and the row in a rollout.
-fn completion_pass(
-    families: &[Family],
-    batch: &[(usize, usize, Range<usize>)],
-) -> (Pass, Vec<(Position, u32)>, Vec<Spot>) {
-    let (mut pass, mut targets, mut spots) = (Pass::default(), Vec::new(), Vec::new());
-    for (family, completion, prefix) in batch.iter().cloned() {
-        let Family { prompt, completions, dropout, rollout } = &families[family];
-        spots.extend(rollout.iter().flat_map(|(trace, numbers)| trace.completion(numbers[completion])));
-        let tokens = completions[completion];
-        let inputs = [&prompt[prompt.len() - 1..], &tokens[..tokens.len() - 1]].concat();
-        pass.push_whole(&inputs, prefix, dropout.map(|seed| seed.at(completion)));
-        targets.extend(tokens.iter().enumerate().map(|(token, &id)| (Position { family, completion, token }, id)));
+/// A completion, with its prompt's place in the pass of prompts.
+struct Member {
+    group: usize,
+    completion: usize,
+    prefix: Prefix,
+}
+
+struct Passes<'a, 'o> {
+    policy: Policy<'a>,
+    groups: &'a [PromptGroup<'a>],
+    scoring: Scoring,
+    training: Option<(&'o mut dyn Objective, &'o mut Grads)>,
+    stats: GroupStats,
+    backward_time: Duration,
+}
+
+impl<'a> Policy<'a> {
+    pub fn token_stats(self, groups: &'a [PromptGroup<'a>], scoring: Scoring) -> Result<GroupStats> {
+        Ok(Passes::new(self, groups, scoring, None).run()?.0)
     }
-    (pass, targets, spots)
+
+    /// Adds the objective's gradient to `grads`. Also returns the time spent in the blocks' backward passes.
+    pub fn backpropagate(
+        self,
+        groups: &'a [PromptGroup<'a>],
+        scoring: Scoring,
+        objective: &mut dyn Objective,
+        grads: &mut Grads,
+    ) -> Result<(GroupStats, Duration)> {
+        Passes::new(self, groups, scoring, Some((objective, grads))).run()
+    }
+}
+
+impl<'a, 'o> Passes<'a, 'o> {
+    fn new(
+        policy: Policy<'a>,
+        groups: &'a [PromptGroup<'a>],
+        scoring: Scoring,
+        training: Option<(&'o mut dyn Objective, &'o mut Grads)>,
+    ) -> Self {
+        let stats = groups.iter().map(|group| vec![Vec::new(); group.completions.len()]).collect();
+        Self { policy, groups, scoring, training, stats, backward_time: Duration::ZERO }
+    }
+
+    fn keep(&self) -> Keep {
+        match self.training {
+            None => Keep::Nothing,
+            Some(_) if self.scoring.checkpointing => Keep::Inputs,
+            Some(_) => Keep::Everything,
+        }
+    }
+
+    fn dropout(&self, group: usize) -> Option<Seed> {
+        self.groups[group].dropout.filter(|_| self.policy.decoder.has_dropout())
+    }
+
+    fn run(mut self) -> Result<(GroupStats, Duration)> {
+        let (policy, mut next) = (self.policy, 0);
+        while next < self.groups.len() {
+            let (prompts, members) = self.fill_prompts(&mut next);
+            let saved = prompts.saved_rows(self.scoring.reuse != Reuse::Nothing);
+            let tape = (!prompts.pass.is_empty())
+                .then(|| Tape::new(policy, &prompts.pass, None, self.keep(), saved))
+                .transpose()?;
+            let (mut d_states, mut members) = (vec![State::new(); policy.architecture().blocks.len()], &members[..]);
+            while !members.is_empty() {
+                self.micro_batch(&mut members, tape.as_ref().map_or(&[], |tape| &tape.states), &mut d_states)?;
+            }
+            if let Some((tape, (_, grads))) = tape.zip(self.training.as_mut()) {
+                self.backward_time += policy.timed(|| tape.backward(None, &mut d_states, grads))?;
+            }
+        }
+        Ok((self.stats, self.backward_time))
+    }
+
+    /// Takes as many groups as fit, from number `next` on.
+    fn fill_prompts(&self, next: &mut usize) -> (Filling<'a>, Vec<Member>) {
+        let (mut filling, mut members) = (Filling::default(), Vec::new());
+        let most = if self.policy.architecture().is_recurrent() { self.scoring.recurrent_prompts } else { usize::MAX };
+        for PromptGroup { prompt, completions, .. } in self.groups[*next..].iter().take(most) {
+            let (group, tokens) = (*next, &prompt[..prompt.len() - 1]);
+            if !filling.admits(tokens, &Prefix::default(), self.scoring.prompt_tokens) {
+                break;
+            }
+            let (prefix, rows) = filling.pass.push_prompt(tokens, self.dropout(group).map(|seed| seed.of("prompt")));
+            filling.note_saved(&rows, completions[0].saved);
+            // Sorted, those that start alike are neighbours, and so mostly share a pass.
+            let mut order = Vec::from_iter(0..completions.len());
+            order.sort_by_key(|&completion| completions[completion].tokens);
+            members.extend(order.into_iter().map(|completion| Member { group, completion, prefix: prefix.clone() }));
+            *next += 1;
+        }
+        (filling, members)
+    }
+
+    /// Takes as many `members` as fit through the model, and back.
+    fn micro_batch(&mut self, members: &mut &[Member], prompts: &[State], d_states: &mut [State]) -> Result<()> {
+        // A target is a row and the token that it predicts. Each member notes which one each of its tokens is.
+        let (mut filling, mut targets, mut taken) = (Filling::default(), IndexSet::new(), Vec::new());
+        for member @ Member { group, completion, prefix } in *members {
+            let (prompt, Sequence { tokens, loss_mask, saved }) =
+                (self.groups[*group].prompt, self.groups[*group].completions[*completion]);
+            let inputs = [&prompt[prompt.len() - 1..], &tokens[..tokens.len() - 1]].concat();
+            if !filling.admits(&inputs, prefix, self.scoring.completion_tokens) {
+                break;
+            }
+            let rows =
+                filling.pass.push_completion(&inputs, prefix, self.dropout(*group).map(|seed| seed.at(*completion)));
+            filling.note_saved(&rows, saved.get(prompt.len() - 1..).unwrap_or_default());
+            let target = |index: usize| loss_mask[index].then(|| targets.insert_full((rows[index], tokens[index])).0);
+            taken.push((member, Vec::from_iter((0..tokens.len()).map(target))));
+        }
+        *members = &members[taken.len()..];
+
+        let (policy, saved) = (self.policy, filling.saved_rows(self.scoring.reuse == Reuse::Everything));
+        let mut tape = Tape::new(policy, &filling.pass, Some(prompts), self.keep(), saved)?;
+        let only_logprobs = self.training.as_ref().is_some_and(|(objective, _)| !objective.has_entropy_term());
+        let (hidden, mut token_grads) =
+            (tape.hidden.take().expect("it follows a prefix"), vec![TokenGrads::default(); targets.len()]);
+        let head = Head::new(policy, &hidden, &Vec::from_iter(targets), self.scoring.temperature, only_logprobs)?;
+        drop(hidden);
+        for (&Member { group, completion, .. }, targets) in taken {
+            let stats = Vec::from_iter(
+                targets.iter().map(|target| target.map_or_else(TokenStats::default, |at| head.stats[at])),
+            );
+            if let Some((objective, _)) = &mut self.training {
+                for (target, grads) in targets.iter().zip(objective.differentiate(group, completion, &stats)) {
+                    let Some(sum) = target.map(|at| &mut token_grads[at]) else { continue };
+                    (sum.logprob, sum.entropy) = (sum.logprob + grads.logprob, sum.entropy + grads.entropy);
+                }
+            }
+            self.stats[group][completion] = stats;
+        }
+        if let Some((_, grads)) = &mut self.training {
+            let d_hidden = head.backward(&token_grads, grads)?;
+            self.backward_time += policy.timed(|| tape.backward(Some(d_hidden), d_states, grads))?;
+        }
+        Ok(())
+    }
 }

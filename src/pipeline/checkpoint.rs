@@ -28,7 +28,8 @@ pub struct State {
     /// Evaluations in this phase since the best one.
     pub stale_evaluations: usize,
     pub carried: Carried,
-    pub watch: LearningMonitor,
+    #[serde(rename = "watch")]
+    pub learning: LearningMonitor,
     #[serde(default)]
     pub cheats: CheatMonitor,
     /// The checkpoint was saved only because of the time, and the next one replaces it.
@@ -64,7 +65,7 @@ impl State {
             latest: BTreeMap::new(),
             stale_evaluations: 0,
             carried: Carried::default(),
-            watch: LearningMonitor::default(),
+            learning: LearningMonitor::default(),
             cheats: CheatMonitor::default(),
             is_timed: false,
         }

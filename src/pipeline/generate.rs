@@ -59,7 +59,7 @@ pub fn generate(job: &Job, mut print: impl FnMut(&str) -> Result<()>, progress: 
     let size = 4 * prompts_together(rollouts.batch_size, suite.decoding.group_size);
     for (index, batch) in examples.chunks(size).enumerate() {
         let (episodes, _) =
-            rollouts.play(Policy { decoder: &decoder, params: &params }, batch, suite.decoding, 1, None)?;
+            rollouts.play(Policy { decoder: &decoder, params: &params }, batch, suite.decoding, 1, false)?;
         for episode in &episodes {
             let (task, turn) = (&episode.example.task, &episode.turns[0]);
             let answer = turn.verdict.scope(task).values.get_attr("answer")?;

@@ -21,7 +21,7 @@ impl Job {
     /// Plans the experiment, and opens its GPU if it has one.
     pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<Self> {
         let (mut plan, scorer) = Plan::new(loaded, options, progress)?;
-        let kernels = plan.model.compute.open(plan.model.blueprint.shape.head_dim)?;
+        let kernels = plan.model.compute.open(plan.model.blueprint.config().head_dim)?;
         let needed = plan.estimate.peak_memory_bytes;
         if let Some(gpu) = plan.model.compute.gpu.as_ref().filter(|gpu| needed as u64 > gpu.free_bytes) {
             let [needed, free] = [needed, gpu.free_bytes as usize].map(gigabytes);
@@ -41,6 +41,6 @@ impl Job {
             epoch: plan.epoch(phase, steps - phase.start),
         });
         let (batch_size, clock) = (plan.rollout_batch_size, clock.unwrap_or_default());
-        Rollouts { tokenizer: &plan.tokenizer, scorer, batch_size, backoff, clock }
+        Rollouts { tokenizer: &plan.tokenizer, scorer, batch_size, keeps_cache: plan.keeps_cache, backoff, clock }
     }
 }

@@ -43,6 +43,8 @@ pub struct Finished {
 struct Started {
     decoder: Decoder,
     params: Params,
+    /// The base model's.
+    files: TensorFiles,
     fingerprints: BTreeMap<String, String>,
     trained: Trained,
 }
@@ -75,12 +77,12 @@ impl Started {
         resume::check_weights(plan, &fingerprints, &plan.expected_weights)?;
         let tasks = Vec::from_iter(plan.training_examples.iter().map(|example| &*example.task));
         let trained = plan.inherited.clone().with(&tasks, scorer)?;
-        Ok(Self { decoder: model.decoder, params, fingerprints, trained })
+        Ok(Self { decoder: model.decoder, params, files, fingerprints, trained })
     }
 
     /// Writes the weights, with the tokenizer and a record of what they were trained on.
     fn save(&self, plan: &Plan, folder: &Path) -> Result<()> {
-        plan.model.blueprint.save(&plan.model.repository, &self.params, folder)?;
+        plan.model.blueprint.save(&plan.model.repository, &self.files, &self.params, folder)?;
         save::write_stop_tokens(&plan.model.repository, &plan.tokenizer.stop_tokens, folder)?;
         self.trained.write(folder)
     }

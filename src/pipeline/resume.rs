@@ -171,7 +171,9 @@ fn check_settings(plan: &Plan, files: &RunFiles, record: &Record, accept_changes
     let last = plan.phases.last().map_or(String::new(), |phase| spelling(&phase.phase()));
     let planned = record.details.get("steps").and_then(Value::as_u64).unwrap_or(0) as usize;
     let lengths = ["max_steps", "num_train_epochs"].map(|key| format!("{last}.{key}"));
-    let comparable = |experiment: Experiment| serde_json::to_value(experiment.in_one_spelling().without_folders());
+    let projections = record.projections();
+    let comparable =
+        |experiment: Experiment| serde_json::to_value(experiment.in_one_spelling(&projections).without_folders());
     let trees =
         [comparable(serde_json::from_value(record.experiment.clone())?)?, comparable(plan.experiment().clone())?];
     let [then, now] = trees.each_ref().map(|tree| BTreeMap::from_iter(leaves(tree)));
@@ -200,9 +202,12 @@ fn check_settings(plan: &Plan, files: &RunFiles, record: &Record, accept_changes
     if may_retokenize && model(record, "prompts_hash") != model(&current, "prompts_hash") {
         accepted.push("prompts are now tokenized as transformers does it".into());
     }
-    for (part, name) in
-        [("shape", "config"), ("stop_tokens", "stop tokens"), ("prompts_hash", "tokenizer or chat template")]
-    {
+    // An earlier release recorded fewer of the config's fields.
+    let (then, now) = (model(record, "shape").unwrap_or_default(), model(&current, "shape").unwrap_or_default());
+    if then.as_object().into_iter().flatten().any(|(field, value)| now[field] != *value) {
+        return refuse("model.name", "there is a change in the model's config".into());
+    }
+    for (part, name) in [("stop_tokens", "stop tokens"), ("prompts_hash", "tokenizer or chat template")] {
         if model(record, part) != model(&current, part) && !(part == "prompts_hash" && may_retokenize) {
             return refuse("model.name", format!("there is a change in the model's {name}"));
         }

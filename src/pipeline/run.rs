@@ -190,7 +190,7 @@ impl<'a> Run<'a> {
             .advance(number as u64, &metrics.get(shown).map_or(String::new(), |value| format!("{shown} {value:.3}")));
         self.state.cheats.observe(&metrics).into_iter().for_each(|warning| self.warn(warning));
         unrewarded(&episodes, &self.state.summary.warnings).into_iter().for_each(|warning| self.warn(warning));
-        if self.state.watch.observe(&metrics) {
+        if self.state.learning.observe(&metrics) {
             self.check_learning(phase);
         }
         self.log(Label { phase: phase.phase(), step: number, suite: None, stage }, metrics, &episodes)?;
@@ -200,7 +200,7 @@ impl<'a> Run<'a> {
 
     fn check_learning(&mut self, phase: &PhasePlan) {
         if let Method::Grpo(settings) = &phase.method {
-            self.state.watch.warnings(settings).into_iter().for_each(|warning| self.warn(warning));
+            self.state.learning.warnings(settings).into_iter().for_each(|warning| self.warn(warning));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Whole runs on the emulated GPU, against the portable forms, and with its memory running out.
+//! Whole runs on the emulated GPU, against the portable backend, and with its memory running out.
 
 #[path = "../../tests/cli/support/model.rs"]
 mod tiny;
@@ -120,7 +120,7 @@ impl Ran {
 }
 
 #[test]
-fn a_run_on_the_gpu_kernels_equals_one_on_the_portable_forms() {
+fn a_run_on_the_gpu_kernels_equals_one_on_the_portable_backend() {
     let cases: [(_, &[&str], _); 4] = [
         ("qwen2", &["grpo.top_k=50", "grpo.top_p=0.9", "grpo.micro_batch_size=2"], 1e-4),
         ("qwen3", &["model.dtype=f16", FEW, "model.quantization=nf4", "model.gradient_checkpointing=true"], 3e-3),
@@ -145,12 +145,12 @@ fn a_kernel_that_fails_its_check_is_replaced_with_a_warning_and_a_record() {
     let ran = lab.carry_out("faulty", &lab.plan(&[], Some(gpu)));
     ran.assert_like(&lab.run("portable", &[], None), 1e-4);
     assert!(
-        ran.summary.warnings[0].starts_with("`rope` runs in its slower, portable form"),
+        ran.summary.warnings[0].starts_with("`rope` runs on the slower, portable backend"),
         "{:?}",
         ran.summary.warnings
     );
     let record: Record = RunFiles::read(&ran.files.plan()).unwrap();
-    assert!(record.details["kernel_fallbacks"]["rope"].as_str().unwrap().contains("differs from the portable form"));
+    assert!(record.details["kernel_fallbacks"]["rope"].as_str().unwrap().contains("differs from the portable backend"));
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn a_step_that_cannot_be_captured_runs_without_a_graph() {
     let settings = ["sft", "grpo.max_steps=1"];
     let ran = lab.run("faulty", &settings, Some(&emulator));
     ran.assert_like(&lab.run("portable", &settings, None), 1e-4);
-    assert!(ran.summary.warnings[0].starts_with("`graphs` runs in its slower"), "{:?}", ran.summary.warnings);
+    assert!(ran.summary.warnings[0].starts_with("`graphs` runs on the slower"), "{:?}", ran.summary.warnings);
 }
 
 #[test]
@@ -195,9 +195,28 @@ fn f16_scales_its_loss_and_repeats_a_pass_that_overflows() {
     halves.assert_like(&lab.run("f32", &settings, None), 3e-3);
     assert!(halves.column("metrics.jsonl", "/loss_scale")[0].as_f64().unwrap() < 4096.0);
 
-    // And with these, the slopes would round to zero in f16 if they were not scaled.
+    // And with these, the grads would round to zero in f16 if they were not scaled.
     let settings = ["sft", FEW, "grpo.scale_rewards=none", "reward.terms.size.weight=1e-7", "grpo.max_steps=1"];
     let halves = lab.run("faint f16", &[&settings[..], &["model.dtype=f16"]].concat(), None);
     halves.assert_like(&lab.run("faint f32", &settings, None), 3e-3);
     assert_eq!(halves.column("metrics.jsonl", "/loss_scale"), [65536.0]);
+}
+
+#[test]
+fn a_fault_in_the_cache_stops_the_run_however_the_trainer_gets_its_log_probs() {
+    let lab = Lab::new("llama", 259);
+    let fresh = ["sft", "lora.dropout=0"];
+    for (name, settings) in
+        [("dropout", &["sft"][..]), ("fresh", &fresh), ("reused", &[fresh[0], fresh[1], "grpo.reuse_activations=true"])]
+    {
+        let sound = lab.run(name, settings, Some(&Emulator::default()));
+        let gaps = sound.column("metrics.jsonl", "/sampling~1sampling_logp_difference~1max");
+        assert!(gaps.iter().all(|gap| gap.as_f64().unwrap() < 1e-4), "{name}: {gaps:?}");
+
+        // Only sampling stores keys and values.
+        let faulty = Emulator { faulty: Some("store"), ..Emulator::default() };
+        let Summary { status, steps, error, .. } = lab.run(&format!("faulty {name}"), settings, Some(&faulty)).summary;
+        assert_eq!((status, steps), (Status::Failed, 0), "{name}");
+        assert!(error.unwrap().contains("the sampler's and the trainer's log-probs differ"));
+    }
 }

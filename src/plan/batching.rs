@@ -36,6 +36,7 @@ pub struct Batching {
     pub micro_batch_sizes: Vec<usize>,
     pub checkpointing: bool,
     pub rollout_batch_size: usize,
+    pub keeps_cache: bool,
     pub reuses_activations: bool,
     pub estimate: Estimate,
 }
@@ -70,11 +71,15 @@ pub fn choose(
     let model = experiment.model.as_ref().expect("resolved before");
     let fits = |estimate: Estimate| estimate.peak_memory_bytes as f64 <= AIM * limit.bytes as f64;
 
-    let rollout = |size| sampling.iter().fold(estimator.loading(), |all, work| all.or(estimator.sampling(*work, size)));
+    let sample = |size, keeps_cache| {
+        sampling.iter().fold(estimator.loading(), |all, work| all.or(estimator.sampling(*work, size, keeps_cache)))
+    };
+    let rollout = |size| sample(size, false);
     let is_ample = |size| limit.on_gpu || size <= FEW_ROLLOUT_ROWS || rollout(size).kv_cache_bytes <= AMPLE_CACHE_BYTES;
     let rollout_batch_size = pick(model.rollout_batch_size, ROLLOUT_ROWS[usize::from(limit.on_gpu)], |size| {
         fits(rollout(size)) && is_ample(size)
     });
+    let keeps_cache = fits(sample(rollout_batch_size, true));
 
     let train = |checkpointing: bool| {
         let phase = |&(work, given): &Phase| {
@@ -99,7 +104,7 @@ pub fn choose(
     if let Some((grpo, ((work, _), micro))) =
         experiment.grpo.as_ref().zip(training.iter().zip(&micro_batch_sizes).next_back())
     {
-        let reusing = estimator.reusing(*work, (rollout_batch_size, *micro));
+        let reusing = estimator.reusing(*work, rollout_batch_size, *micro, keeps_cache);
         let is_cheap = reusing.peak_memory_bytes as f64 <= REUSE_AIM * limit.bytes as f64
             && !(is_scarce && reusing.activations_bytes > AMPLE_ACTIVATION_BYTES);
         let obstacle = obstacle_to_reuse(experiment, checkpointing, limit);
@@ -115,8 +120,9 @@ pub fn choose(
         }
     }
 
-    let estimate = estimate.or(rollout(rollout_batch_size));
-    let batching = Batching { micro_batch_sizes, checkpointing, rollout_batch_size, reuses_activations, estimate };
+    let estimate = estimate.or(sample(rollout_batch_size, keeps_cache));
+    let batching =
+        Batching { micro_batch_sizes, checkpointing, rollout_batch_size, keeps_cache, reuses_activations, estimate };
     match batching.estimate.peak_memory_bytes {
         peak if peak <= limit.bytes => Ok(batching),
         peak => {
@@ -130,16 +136,11 @@ pub fn choose(
     }
 }
 
-fn obstacle_to_reuse(
-    Experiment { lora, grpo, .. }: &Experiment,
-    checkpointing: bool,
-    limit: &Limit,
-) -> Option<&'static str> {
+fn obstacle_to_reuse(Experiment { lora, .. }: &Experiment, checkpointing: bool, limit: &Limit) -> Option<&'static str> {
     let obstacles = [
         (limit.on_gpu, "on a GPU"),
         (checkpointing, "with `model.gradient_checkpointing`, which keeps none"),
         (lora.as_ref().is_some_and(|lora| lora.dropout > 0.0), "with `lora.dropout`, which sampling does not apply"),
-        (grpo.as_ref().is_some_and(|grpo| grpo.max_turns > 1), "with `grpo.max_turns` above 1"),
     ];
     obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle))
 }

@@ -24,6 +24,7 @@ impl Compute {
         model: &mut config::Model,
         find: Find,
         as_gpu: bool,
+        overflows_f16: bool,
         origins: &Origins,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Refusal> {
@@ -45,6 +46,7 @@ impl Compute {
                 let problem = format!("the {} has no bf16, which needs compute capability 8", gpu.name);
                 return Err(origins.refuse("model.dtype", problem).help("use `auto` or `f16`"));
             }
+            (Dtype::Auto, Some(gpu)) if !gpu.has_bf16() && overflows_f16 => Dtype::F32,
             (Dtype::Auto, Some(gpu)) if !gpu.has_bf16() => Dtype::F16,
             (Dtype::Auto, _) if gpu.is_some() || as_gpu || kernels.has_fast_bf16() => Dtype::Bf16,
             (Dtype::Auto, _) => Dtype::F32,
@@ -80,7 +82,8 @@ impl Compute {
 
 /// One for each operation that has fallen back so far.
 pub fn fallback_warnings(kernels: &dyn Kernels) -> Vec<String> {
-    let warning = |(operation, cause)| format!("`{}` runs in its slower, portable form: {cause}", spelling(&operation));
+    let warning =
+        |(operation, cause)| format!("`{}` runs on the slower, portable backend: {cause}", spelling(&operation));
     kernels.fallbacks().into_iter().map(warning).collect()
 }
 
@@ -112,7 +115,7 @@ fn cpu_kernels(
             .refuse("model.kernels", format!("this CPU cannot run the `{name}` kernels"))
             .help(format!("it runs {names}"))
     })?;
-    let (portable, fast) = available[first..].split_last().expect("the portable form is always there");
+    let (portable, fast) = available[first..].split_last().expect("the portable backend is always there");
     // Products are all that differs between instruction sets.
     let mut works = |kernels: &dyn Kernels| {
         let check = |precision| kernels::check(kernels, Operation::Products, precision, 0);
@@ -144,14 +147,15 @@ mod tests {
                 driver,
             })
         };
-        let mut warnings = Vec::new();
-        let chosen = Compute::choose(&mut model, &find, false, &Origins::default(), &mut warnings);
+        let (mut warnings, overflows_f16) = (Vec::new(), model.name == "gemma");
+        let chosen = Compute::choose(&mut model, &find, false, overflows_f16, &Origins::default(), &mut warnings);
         chosen.map(|_| (model.device, model.dtype, warnings)).map_err(|refusal| refusal.to_string())
     }
 
     #[test]
     fn the_precision_follows_the_compute_capability() {
         assert_eq!(choose(json!({"name": "m"}), Ok(7)), Ok((Device::Cuda(0), Dtype::F16, vec![])));
+        assert_eq!(choose(json!({"name": "gemma"}), Ok(7)), Ok((Device::Cuda(0), Dtype::F32, vec![])));
         assert_eq!(choose(json!({"name": "m", "device": "CUDA:2"}), Ok(8)), Ok((Device::Cuda(2), Dtype::Bf16, vec![])));
         assert_eq!(choose(json!({"name": "m", "dtype": "f32"}), Ok(9)), Ok((Device::Cuda(0), Dtype::F32, vec![])));
         assert_eq!(choose(json!({"name": "m", "device": "cpu"}), Ok(9)).unwrap().0, Device::Cpu);

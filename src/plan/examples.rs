@@ -6,12 +6,17 @@ use rayon::prelude::*;
 use super::{Checked, Purpose};
 use crate::config::{Loaded, Overlong};
 use crate::error::{Refusal, refusal};
-use crate::model::{Labelled, Shape, Tokenizer};
+use crate::model::{Labelled, ModelConfig, Tokenizer};
 use crate::rollout::Example;
 use crate::task::{Part, Prompter, Task};
 
 /// Every task that the run uses and that fits.
-pub fn tokenize(checked: &mut Checked, purpose: Purpose, tokenizer: &Tokenizer, shape: &Shape) -> Result<Vec<Example>> {
+pub fn tokenize(
+    checked: &mut Checked,
+    purpose: Purpose,
+    tokenizer: &Tokenizer,
+    config: &ModelConfig,
+) -> Result<Vec<Example>> {
     let (experiment, origins) = (&checked.loaded.experiment, &checked.loaded.origins);
     let prompter = checked.scorer.executor.prompter.as_ref().ok_or_else(|| {
         origins
@@ -39,11 +44,11 @@ pub fn tokenize(checked: &mut Checked, purpose: Purpose, tokenizer: &Tokenizer, 
                 .iter()
                 .chain(&labelled.prompt)
                 .chain(&labelled.completion)
-                .find(|&&token| token as usize >= shape.vocab_size)
+                .find(|&&token| token as usize >= config.vocab_size)
             {
                 return Err(refusal(format!(
                     "the tokenizer gives token {token} for {}, but the model has only {}",
-                    task.subject, shape.vocab_size
+                    task.subject, config.vocab_size
                 ))
                 .into());
             }
@@ -55,7 +60,7 @@ pub fn tokenize(checked: &mut Checked, purpose: Purpose, tokenizer: &Tokenizer, 
     let may_skip = experiment.prompt.as_ref().is_some_and(|prompt| prompt.overlong == Overlong::Skip);
     for example in encoded {
         let example = example?;
-        match excess(&example, checked, is_trained(example.task.held_out), shape.max_position_embeddings) {
+        match excess(&example, checked, is_trained(example.task.held_out), config.max_position_embeddings) {
             None => examples.push(example),
             Some((_, problem)) if may_skip => skipped.push(problem),
             Some((key, problem)) => {

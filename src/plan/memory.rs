@@ -1,6 +1,6 @@
 //! Predicts a run's peak memory from shapes alone, with every prompt and completion at its longest.
 //!
-//! The sums mirror what `model` and `engine` allocate. `benches/memory.py` checks them against real runs.
+//! The blocks say what they hold for each token. `benches/memory.py` checks the sums against real runs.
 
 use serde::Serialize;
 
@@ -8,7 +8,7 @@ use super::ModelPlan;
 use crate::config::Quantization;
 use crate::engine::PREFILL_TOKENS;
 use crate::kernels::Precision;
-use crate::model::{Blueprint, Keep, Mode, ParamInfo, TensorFiles, Tokenizer, head_rows, prompts_together};
+use crate::model::{Blueprint, Footprint, Keep, Mode, ParamInfo, TensorFiles, Tokenizer, head_rows, prompts_together};
 
 const FLOAT: usize = 4;
 /// The program itself, and the tokenizer's tables for each token.
@@ -31,6 +31,7 @@ pub struct Workload {
     pub group_size: usize,
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
+    pub turns: usize,
 }
 
 impl Workload {
@@ -38,30 +39,15 @@ impl Workload {
         self.prompts * self.group_size
     }
 
-    fn earlier_turns(&self, turns: usize) -> usize {
-        (turns - 1) * (self.completion_tokens + FEEDBACK_TOKENS)
+    /// From that of a single turn. All of an episode's turns follow its prompt as one sequence.
+    pub fn in_turns(self, turns: usize) -> Self {
+        Self { completion_tokens: turns * self.completion_tokens + (turns - 1) * FEEDBACK_TOKENS, turns, ..self }
     }
 
-    /// For training, where all of an episode's turns follow its prompt as one sequence.
-    pub fn joined(self, turns: usize) -> Self {
-        Self { completion_tokens: self.earlier_turns(turns) + self.completion_tokens, ..self }
-    }
-
-    /// For sampling. In a later turn, each episode has a prompt of its own.
-    pub fn first_and_last(self, turns: usize) -> Vec<Self> {
-        let last = Self {
-            prompts: self.completions(),
-            group_size: 1,
-            prompt_tokens: self.prompt_tokens + self.earlier_turns(turns),
-            ..self
-        };
-        if turns > 1 { vec![self, last] } else { vec![self] }
-    }
-
-    /// The prompt tokens, and the completions, in one batch.
-    fn batch(&self, size: usize) -> (usize, usize) {
+    /// The prompts, and the completions, in a batch of at most `size` completions.
+    pub fn batch(&self, size: usize) -> (usize, usize) {
         let prompts = prompts_together(size, self.group_size).min(self.prompts);
-        (prompts * self.prompt_tokens, size.min(prompts * self.group_size))
+        (prompts, size.min(prompts * self.group_size))
     }
 }
 
@@ -75,6 +61,7 @@ pub struct Estimate {
     pub weights_bytes: usize,
     /// The trained weights, their gradients and moments, and the reference's copy.
     pub adapter_and_optimizer_bytes: usize,
+    /// With the recurrent states.
     pub kv_cache_bytes: usize,
     pub activations_bytes: usize,
     /// One chunk of logits.
@@ -106,6 +93,7 @@ impl Estimate {
 
 pub struct Estimator<'a> {
     blueprint: &'a Blueprint,
+    footprint: Footprint,
     /// What is held all the time.
     idle: Estimate,
     loading_bytes: usize,
@@ -122,14 +110,14 @@ impl<'a> Estimator<'a> {
         let (weights_bytes, loading_bytes) =
             blueprint.frozen_bytes(&TensorFiles::headers_at_hand(&model.repository), on_gpu);
         let trained_bytes = FLOAT * blueprint.trainable().iter().map(ParamInfo::count).sum::<usize>();
-        let (shape, storage) = (&blueprint.shape, blueprint.storage);
+        let (config, footprint, storage) = (blueprint.config(), blueprint.architecture.footprint(), blueprint.storage);
         // A graph keeps memory of its own, so a quantized weight has two places to be expanded into.
         let converted_rows = match blueprint.mode {
-            Mode::Full => 2 * shape.vocab_size,
-            _ => 2 * shape.intermediate_size * usize::from(storage.quantization != Quantization::None),
+            Mode::Full => 2 * config.vocab_size,
+            _ => 2 * footprint.widest_output * usize::from(storage.quantization != Quantization::None),
         };
         let runtime_bytes = match on_gpu {
-            true => GPU_RUNTIME_BYTES + converted_rows * shape.hidden_size * storage.precision.dtype().size_in_bytes(),
+            true => GPU_RUNTIME_BYTES + converted_rows * config.hidden_size * storage.precision.dtype().size_in_bytes(),
             false => PROGRAM_BYTES + TOKEN_BYTES * tokenizer.vocabulary_size(),
         };
         let idle = Estimate {
@@ -139,7 +127,7 @@ impl<'a> Estimator<'a> {
             ..Estimate::default()
         };
         let free_rows = model.compute.free_rows;
-        Self { blueprint, idle, loading_bytes, trained_bytes, on_gpu, free_rows }
+        Self { blueprint, footprint, idle, loading_bytes, trained_bytes, on_gpu, free_rows }
     }
 
     /// Counts episodes that are all held at once.
@@ -161,26 +149,32 @@ impl<'a> Estimator<'a> {
 
     /// Bytes per token: what one layer keeps for its backward pass, and what it needs on top while it runs.
     fn layer_bytes(&self) -> (usize, usize) {
-        let shape = &self.blueprint.shape;
-        let (hidden, wide, queries, keys) =
-            (shape.hidden_size, shape.intermediate_size, shape.query_width(), shape.kv_width());
-        let kept = 2 * (hidden + queries + keys + wide) + if shape.normalizes_heads() { queries + keys } else { 0 };
+        let Footprint { layer, working, widest_input, .. } = self.footprint;
         let has_dropout = matches!(&self.blueprint.mode, Mode::Adapter(lora) if lora.dropout > 0.0);
-        let rounded = usize::from(self.on_gpu) * 2 * wide;
-        (FLOAT * kept, FLOAT * (4 * hidden + wide * if has_dropout { 6 } else { 3 }) + rounded)
+        let (masked, rounded) =
+            (usize::from(has_dropout) * 3 * widest_input, usize::from(self.on_gpu) * 2 * widest_input);
+        (FLOAT * layer, FLOAT * (working + masked) + rounded)
     }
 
-    fn kv_bytes(&self, tokens: usize) -> usize {
-        tokens * self.blueprint.shape.num_hidden_layers * 2 * self.blueprint.shape.kv_width() * FLOAT
+    fn cache_bytes(&self, sequences: usize, tokens_each: usize) -> usize {
+        FLOAT * sequences * (tokens_each * self.footprint.cache + self.footprint.states)
     }
 
-    pub fn sampling(&self, work: Workload, batch_size: usize) -> Estimate {
-        let ((prompt_tokens, rows), (kept, working)) = (work.batch(batch_size), self.layer_bytes());
+    /// With `keeps_cache`, episodes also hold their own copies between turns.
+    pub fn sampling(&self, work: Workload, batch_size: usize, keeps_cache: bool) -> Estimate {
+        let ((prompts, rows), (kept, working)) = (work.batch(batch_size), self.layer_bytes());
+        let both = |prompts, rows| {
+            self.cache_bytes(prompts, work.prompt_tokens) + self.cache_bytes(rows, work.completion_tokens)
+        };
+        let between_turns = if keeps_cache && work.turns > 1 { both(work.prompts, work.completions()) } else { 0 };
+        let prefilled = if work.turns > 1 { PREFILL_TOKENS } else { PREFILL_TOKENS.min(prompts * work.prompt_tokens) };
         Estimate {
-            kv_cache_bytes: self.kv_bytes(prompt_tokens + rows * work.completion_tokens),
-            activations_bytes: prompt_tokens.min(PREFILL_TOKENS).max(rows) * (kept + working / 2),
+            kv_cache_bytes: both(prompts, rows)
+                + self.cache_bytes(self.free_rows.saturating_sub(rows), 0)
+                + between_turns,
+            activations_bytes: prefilled.max(rows) * (kept + working / 2),
             // A GPU also holds them inside its graph, and as the sampler's weights.
-            head_bytes: rows * self.blueprint.shape.vocab_size * FLOAT * if self.on_gpu { 3 } else { 1 },
+            head_bytes: rows * self.blueprint.config().vocab_size * FLOAT * if self.on_gpu { 3 } else { 1 },
             ..self.idle
         }
         .totalled()
@@ -191,36 +185,42 @@ impl<'a> Estimator<'a> {
     }
 
     /// Sampling and training, if the one's activations are kept for the other.
-    pub fn reusing(&self, work: Workload, (rollout, micro): (usize, usize)) -> Estimate {
-        let (shape, (kept, _)) = (&self.blueprint.shape, self.layer_bytes());
-        let exact = FLOAT * (shape.query_width() + 2 * shape.kv_width());
-        let rounded = (kept - exact) >> usize::from(self.blueprint.storage.precision == Precision::Bf16);
-        let tokens =
-            work.prompts * work.prompt_tokens + work.completions().max(self.free_rows) * work.completion_tokens;
-        let trace = tokens * (shape.num_hidden_layers * (exact + rounded) + FLOAT * shape.hidden_size);
-        let with_trace =
-            |part: Estimate| Estimate { activations_bytes: part.activations_bytes + trace, ..part }.totalled();
-        with_trace(self.sampling(work, rollout)).or(with_trace(self.passes(work, micro, Keep::Nothing)))
+    pub fn reusing(
+        &self,
+        work: Workload,
+        rollout_batch_size: usize,
+        micro_batch_size: usize,
+        keeps_cache: bool,
+    ) -> Estimate {
+        let Footprint { saved, saved_exact, .. } = self.footprint;
+        let rounded =
+            (FLOAT * (saved - saved_exact)) >> usize::from(self.blueprint.storage.precision == Precision::Bf16);
+        let tokens = work.prompts * work.prompt_tokens + work.completions() * work.completion_tokens;
+        let saved = tokens * (rounded + FLOAT * (saved_exact + self.blueprint.config().hidden_size));
+        let with_saved =
+            |part: Estimate| Estimate { activations_bytes: part.activations_bytes + saved, ..part }.totalled();
+        let sampling = self.sampling(work, rollout_batch_size, keeps_cache);
+        with_saved(sampling).or(with_saved(self.passes(work, micro_batch_size, Keep::Nothing)))
     }
 
     fn passes(&self, work: Workload, micro_batch_size: usize, keeping: Keep) -> Estimate {
-        let (shape, (kept, working)) = (&self.blueprint.shape, self.layer_bytes());
-        let (prompt_tokens, rows) = work.batch(micro_batch_size);
-        let completion_tokens = rows * work.completion_tokens;
+        let (config, (kept, working)) = (self.blueprint.config(), self.layer_bytes());
+        let (prompts, rows) = work.batch(micro_batch_size);
+        let (prompt_tokens, completion_tokens) = (prompts * work.prompt_tokens, rows * work.completion_tokens);
         let (all, most) = (prompt_tokens + completion_tokens, prompt_tokens.max(completion_tokens));
-        let one_layer = self.kv_bytes(prompt_tokens) + most * kept;
+        let of_prompts = self.cache_bytes(prompts, work.prompt_tokens);
         let stored = match keeping {
-            Keep::Nothing => one_layer,
-            Keep::Inputs => all * shape.num_hidden_layers * shape.hidden_size * FLOAT + one_layer,
-            Keep::Everything => all * shape.num_hidden_layers * kept,
+            Keep::Nothing => of_prompts + most * kept,
+            Keep::Inputs => all * config.num_hidden_layers * config.hidden_size * FLOAT + of_prompts + most * kept,
+            Keep::Everything => all * FLOAT * self.footprint.saved + self.cache_bytes(prompts, 0),
         };
-        let chunk_rows = completion_tokens.div_ceil(completion_tokens.div_ceil(head_rows(shape.vocab_size)));
+        let chunk_rows = completion_tokens.div_ceil(completion_tokens.div_ceil(head_rows(config.vocab_size)));
         // The backward product copies the chunk if it has to round or transpose it.
         let is_copied = self.blueprint.storage.precision != Precision::F32 || matches!(self.blueprint.mode, Mode::Full);
         Estimate {
             adapter_and_optimizer_bytes: self.idle.adapter_and_optimizer_bytes + self.trained_bytes,
-            activations_bytes: stored + self.kv_bytes(prompt_tokens) + most * working,
-            head_bytes: chunk_rows * shape.vocab_size * FLOAT * (1 + usize::from(is_copied)),
+            activations_bytes: stored + of_prompts + most * working,
+            head_bytes: chunk_rows * config.vocab_size * FLOAT * (1 + usize::from(is_copied)),
             ..self.idle
         }
         .totalled()

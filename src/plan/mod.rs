@@ -1,4 +1,4 @@
-//! Resolves an experiment, with the model's shape, the tasks and this machine, into a [`Plan`].
+//! Resolves an experiment, with the model's config, the tasks and this machine, into a [`Plan`].
 //!
 //! Whatever can be refused is refused here, before any weights load. Nothing changes a plan afterwards.
 
@@ -26,7 +26,8 @@ pub use self::batching::gigabytes;
 pub use self::checked::Checked;
 pub use self::device::{Compute, fallback_warnings};
 pub use self::lineage::{TRAINED_ON, Trained};
-use self::memory::{Estimate, Estimator, Workload};
+pub use self::memory::Workload;
+use self::memory::{Estimate, Estimator};
 pub use self::model::ModelPlan;
 pub use self::phases::{Method, PhasePlan};
 use self::phases::{longest, plan_phases};
@@ -113,6 +114,8 @@ pub struct Plan {
     pub suites: Vec<SuitePlan>,
     pub checkpointing: bool,
     pub rollout_batch_size: usize,
+    /// Whether episodes keep their part of the KV cache between turns.
+    pub keeps_cache: bool,
     pub estimate: Estimate,
     pub limit: Limit,
     pub hardware: Hardware,
@@ -155,9 +158,9 @@ impl Plan {
         });
         let mut model =
             ModelPlan::new(&mut checked.loaded, purpose, profile_limit.is_some(), &mut checked.warnings, progress)?;
-        let tokenizer = Tokenizer::load(&model.repository, model.blueprint.shape.vocab_size, created_at.clone())?;
+        let tokenizer = Tokenizer::load(&model.repository, model.blueprint.config().vocab_size, created_at.clone())?;
         model.repository.keep(TOKENIZER_FILES.into_iter().chain(CONFIG_FILES))?;
-        let mut examples = examples::tokenize(&mut checked, purpose, &tokenizer, &model.blueprint.shape)?;
+        let mut examples = examples::tokenize(&mut checked, purpose, &tokenizer, model.blueprint.config())?;
         let left_out = match (resumed, &evaluated) {
             (Some(run), _) => run.left_out,
             (_, Some(run)) => {
@@ -205,6 +208,7 @@ impl Plan {
             suites,
             checkpointing: false,
             rollout_batch_size: 1,
+            keeps_cache: false,
             estimate: Estimate::default(),
             limit,
             hardware,
@@ -252,20 +256,21 @@ impl Plan {
         let mut estimator = Estimator::new(&self.model, &self.tokenizer, state_share, self.limit.on_gpu);
         let (mut training, mut sampling) = (Vec::new(), Vec::new());
         for phase in &self.phases {
-            let (passes, turns) = phase.workloads(&self.training_examples);
-            training.push((passes, phase.training().micro_batch_size));
-            estimator.hold_episodes(turns.last().copied());
-            sampling.extend(turns);
+            let sampled = (phase.phase() == Phase::Grpo).then_some(phase.work);
+            training.push((phase.work, phase.training().micro_batch_size));
+            estimator.hold_episodes(sampled);
+            sampling.extend(sampled);
         }
         let mut evaluated = Vec::new();
         for SuitePlan { examples, decoding, settings, .. } in &self.suites {
-            let first = Workload {
+            let work = Workload {
                 prompts: examples.len(),
                 group_size: decoding.group_size,
                 prompt_tokens: longest(examples, |example| example.prompt.len()),
                 completion_tokens: decoding.max_length,
+                turns: 1,
             };
-            sampling.extend(first.first_and_last(settings.max_turns));
+            sampling.push(work.in_turns(settings.max_turns));
             evaluated.extend(sampling.last().copied().filter(|_| self.purpose != Purpose::Generate));
         }
         estimator.hold_episodes(evaluated);
@@ -273,6 +278,7 @@ impl Plan {
 
         (self.checkpointing, self.rollout_batch_size, self.estimate) =
             (chosen.checkpointing, chosen.rollout_batch_size, chosen.estimate);
+        self.keeps_cache = chosen.keeps_cache;
         let Experiment { model, sft, grpo, .. } = &mut self.loaded.experiment;
         if let Some(model) = model {
             (model.gradient_checkpointing, model.rollout_batch_size) =

@@ -1,10 +1,11 @@
 //! Resolves `[model]` and `[lora]` against the model's own files and this machine. No weights are read.
 
 use super::{Compute, Purpose};
-use crate::config::{self, Loaded, Lora, Origins, Quantization, spelling};
+use crate::config::{self, Loaded, Lora, Origins, Projection, Quantization, Targets, spelling};
 use crate::error::{Refusal, quoted_list};
 use crate::kernels::{Gpu, Precision};
-use crate::model::{Blueprint, Mode, Repository, Shape, Storage, adapter};
+use crate::model::save::PROCESSOR_FILES;
+use crate::model::{Architecture, Blueprint, Mode, ModelConfig, Repository, Storage, adapter};
 use crate::system::progress::Progress;
 
 pub struct ModelPlan {
@@ -33,17 +34,23 @@ impl ModelPlan {
                 .refuse("model.revision", "`model.revision` is for a model on the hub, and this one is a folder"));
         }
         model.revision = repository.commit().map(str::to_owned);
-        let shape = Shape::read(&repository)?;
-        let compute = Compute::choose(model, &Gpu::find, as_gpu, origins, warnings)?;
-        let storage = resolve_storage(model, &shape, compute.precision, origins)?;
+        let architecture = Architecture::read(&repository)?;
+        warnings.extend(architecture.warnings.iter().cloned());
+        for file in PROCESSOR_FILES.iter().filter(|_| architecture.has_vision_tower) {
+            repository.find(file)?;
+        }
+        let compute = Compute::choose(model, &Gpu::find, as_gpu, architecture.overflows_f16, origins, warnings)?;
+        let storage = resolve_storage(model, &architecture.config, compute.precision, origins)?;
 
         let open = |name: &String| {
             let folder = Repository::open(name, None, adapter::CONFIG, progress);
-            adapter::Saved::open(&folder.map_err(|problem| problem.at(origins.place("model.adapter")))?, &shape)
+            adapter::Saved::open(&folder.map_err(|problem| problem.at(origins.place("model.adapter")))?, &architecture)
         };
         let adapter = model.adapter.as_ref().map(open).transpose()?;
+        let projections = architecture.projections();
+        experiment.lora.iter().try_for_each(|lora| check_targets(lora, &projections, origins))?;
         if let Some(saved) = &adapter {
-            experiment.lora = Some(reconcile(experiment.lora.as_ref(), &saved.lora, origins)?);
+            experiment.lora = Some(reconcile(experiment.lora.as_ref(), &saved.lora, &projections, origins)?);
         }
         let mode = match &experiment.lora {
             _ if purpose == Purpose::Evaluate && adapter.is_none() => Mode::Frozen,
@@ -55,7 +62,7 @@ impl ModelPlan {
                     .help("add a [lora] table"));
             }
         };
-        let blueprint = Blueprint { shape, mode, storage };
+        let blueprint = Blueprint { architecture: architecture.into(), mode, storage };
         blueprint.check_blocks().map_err(|problem| problem.at(origins.place("model.quantization")))?;
         Ok(Self { repository, blueprint, adapter, compute })
     }
@@ -63,11 +70,11 @@ impl ModelPlan {
 
 fn resolve_storage(
     model: &mut config::Model,
-    shape: &Shape,
+    config: &ModelConfig,
     precision: Precision,
     origins: &Origins,
 ) -> Result<Storage, Refusal> {
-    if let Some(stored) = shape.quantization_config {
+    if let Some(stored) = config.quantization_config {
         let double_quant = stored.bnb_4bit_use_double_quant;
         let clashes = [
             ("model.quantization", model.quantization != Quantization::Nf4),
@@ -83,11 +90,24 @@ fn resolve_storage(
     Ok(Storage { precision, quantization: model.quantization, double_quant: model.double_quant })
 }
 
+fn check_targets(lora: &Lora, projections: &[Projection], origins: &Origins) -> Result<(), Refusal> {
+    let Targets::Listed(listed) = &lora.target_modules else { return Ok(()) };
+    listed.iter().find(|target| !projections.contains(target)).map_or(Ok(()), |absent| {
+        let problem = origins.refuse("lora.target_modules", format!("this model has no `{}`", spelling(absent)));
+        Err(problem.help(format!("use \"all-linear\", or any of {}", quoted_list(projections.iter().map(spelling)))))
+    })
+}
+
 /// A saved adapter has its own settings. `[lora]` may repeat them, and change the dropout.
-fn reconcile(written: Option<&Lora>, saved: &Lora, origins: &Origins) -> Result<Lora, Refusal> {
+fn reconcile(
+    written: Option<&Lora>,
+    saved: &Lora,
+    projections: &[Projection],
+    origins: &Origins,
+) -> Result<Lora, Refusal> {
     let Some(written) = written else { return Ok(saved.clone()) };
     let settings = |lora: &Lora| {
-        let targets = quoted_list(lora.targets().iter().map(spelling));
+        let targets = quoted_list(lora.targets(projections).iter().map(spelling));
         [
             ("r", lora.r.to_string()),
             ("alpha", lora.alpha.to_string()),
@@ -103,6 +123,6 @@ fn reconcile(written: Option<&Lora>, saved: &Lora, origins: &Origins) -> Result<
         }
     }
     let dropout = if origins.is_written("lora.dropout") { written.dropout } else { saved.dropout };
-    let spelt = if written.targets() == saved.targets() { written } else { saved };
+    let spelt = if written.targets(projections) == saved.targets(projections) { written } else { saved };
     Ok(Lora { dropout, target_modules: spelt.target_modules.clone(), ..*saved })
 }

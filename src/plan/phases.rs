@@ -12,6 +12,7 @@ pub struct PhasePlan {
     /// Updates made by earlier phases.
     pub start: usize,
     pub steps: usize,
+    pub work: Workload,
     pub micro_batch_size: usize,
 }
 
@@ -48,29 +49,34 @@ impl PhasePlan {
         if let Method::Grpo(grpo) = &self.method { grpo.num_iterations } else { 1 }
     }
 
+    /// The one at which log-probs are taken.
+    pub fn temperature(&self) -> f32 {
+        if let Method::Grpo(grpo) = &self.method { grpo.temperature as f32 } else { 1.0 }
+    }
+
     pub fn end(&self) -> usize {
         self.start + self.steps
     }
+}
 
-    /// What its passes hold, and what sampling for it does.
-    pub(super) fn workloads(&self, examples: &[Example]) -> (Workload, Vec<Workload>) {
-        let (prompts, prompt_tokens) = (self.prompts_per_step(), longest(examples, |example| example.prompt.len()));
-        match &self.method {
-            Method::Sft(_) => {
-                let prompt_tokens = longest(examples, |example| example.labelled.prompt.len());
-                let completion_tokens = longest(examples, |example| example.labelled.completion.len());
-                (Workload { prompts, group_size: 1, prompt_tokens, completion_tokens }, Vec::new())
-            }
-            Method::Grpo(Grpo { num_generations, max_completion_length, max_turns, .. }) => {
-                let first = Workload {
-                    prompts,
-                    group_size: *num_generations,
-                    prompt_tokens,
-                    completion_tokens: *max_completion_length,
-                };
-                (first.joined(*max_turns), first.first_and_last(*max_turns))
-            }
+/// What a step holds at the most.
+fn workload(method: &Method, examples: &[Example]) -> Workload {
+    match method {
+        Method::Sft(sft) => Workload {
+            prompts: sft.prompts_per_step,
+            group_size: 1,
+            prompt_tokens: longest(examples, |example| example.labelled.prompt.len()),
+            completion_tokens: longest(examples, |example| example.labelled.completion.len()),
+            turns: 1,
+        },
+        Method::Grpo(grpo) => Workload {
+            prompts: grpo.prompts_per_step,
+            group_size: grpo.num_generations,
+            prompt_tokens: longest(examples, |example| example.prompt.len()),
+            completion_tokens: grpo.max_completion_length,
+            turns: 1,
         }
+        .in_turns(grpo.max_turns),
     }
 }
 
@@ -91,7 +97,7 @@ pub fn plan_phases(
     let mut start = 0;
     let methods = experiment.sft.clone().map(Method::Sft).into_iter().chain(experiment.grpo.clone().map(Method::Grpo));
     let phases = methods.map(|method| {
-        let mut phase = PhasePlan { method, start, steps: 0, micro_batch_size: 1 };
+        let mut phase = PhasePlan { work: workload(&method, examples), method, start, steps: 0, micro_batch_size: 1 };
         phase.steps =
             checked::count_steps(phase.training(), phase.prompts_per_step(), phase.iterations(), epoch_length);
         start = phase.end();

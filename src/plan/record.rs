@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Plan, Purpose, Scripts};
-use crate::config::{Profile, leaves};
+use crate::config::{Profile, Projection, leaves};
 use crate::model::ParamInfo;
 use crate::store::FORMAT_VERSION;
 use crate::task::SourceRecord;
@@ -43,6 +43,15 @@ pub struct Record {
 
 fn in_the_first_release() -> bool {
     true
+}
+
+impl Record {
+    /// The model's kinds of linear layer. The first release's models all had the usual ones.
+    pub fn projections(&self) -> Vec<Projection> {
+        let recorded =
+            self.details.get("model").and_then(|model| serde_json::from_value(model["projections"].clone()).ok());
+        recorded.unwrap_or(Projection::USUAL.into())
+    }
 }
 
 impl Plan {
@@ -97,7 +106,8 @@ impl Plan {
                 "trainable_parameters": self.trainable_parameters(),
                 "stop_tokens": self.tokenizer.stop_tokens,
                 "prompts_hash": self.prompts_hash(),
-                "shape": self.model.blueprint.shape,
+                "shape": self.model.blueprint.config(),
+                "projections": self.model.blueprint.architecture.projections(),
             },
             "phases": Vec::from_iter(phases),
             "steps": self.total_steps(),

@@ -10,7 +10,7 @@ use crate::data::Fields;
 use crate::engine::Completion;
 use crate::env::Outcome;
 use crate::math::stats::mean;
-use crate::model::Labelled;
+use crate::model::{Labelled, SavedRow};
 use crate::reward::{Scorer, Terms, Verdict};
 use crate::sandbox::Cheat;
 use crate::store::Label;
@@ -131,6 +131,16 @@ impl Episode {
         let later =
             self.turns[..turns].iter().flat_map(|turn| turn.completion.tokens.iter().chain(&turn.feedback_tokens));
         self.example.prompt.iter().chain(later).copied().collect()
+    }
+
+    /// Every turn, with the feedback between them.
+    pub fn after_prompt(&self) -> Vec<u32> {
+        self.transcript(self.turns.len()).split_off(self.example.prompt.len())
+    }
+
+    /// The rollout's activations for the whole transcript, if they were saved.
+    pub fn saved(&self) -> &[SavedRow] {
+        &self.turns[self.turns.len() - 1].completion.saved
     }
 
     pub fn row<'a>(&'a self, label: Label<'a>, token_ids: bool, prompt: Option<Text>) -> impl Serialize {

@@ -10,10 +10,10 @@ use anyhow::Result;
 
 pub use self::episode::{Episode, Example, Stop, Turn, can_be_solved, cheat_rates};
 pub use self::oom_backoff::{OomBackoff, is_out_of_memory};
-use crate::engine::{Completion, Decoding, Engine, Request};
+use crate::engine::{Completion, Decoding, Engine, Member, Request};
 use crate::env::{Attempt, Earlier};
 use crate::math::seed::Seed;
-use crate::model::{Policy, Tokenizer, Trace};
+use crate::model::{Policy, Tokenizer};
 use crate::reward::{Clock, Scorer};
 use crate::store::Metrics;
 use crate::task::Prompter;
@@ -27,27 +27,38 @@ pub struct Rollouts<'a> {
     pub scorer: &'a Scorer,
     /// The most completions decoded at once.
     pub batch_size: usize,
+    /// Whether episodes keep their part of the cache between turns.
+    pub keeps_cache: bool,
     pub backoff: &'a OomBackoff,
     pub clock: Clock,
 }
 
+/// A request for each group that has episodes going on. It takes over their caches.
+fn requests<'a>(episodes: &mut [Episode], examples: &[(&'a Example, Seed)], turn: usize) -> Vec<Request<'a>> {
+    let groups = episodes.chunks_mut(episodes.len() / examples.len()).zip(examples).map(|(group, (example, seed))| {
+        let seed = if turn == 1 { *seed } else { seed.of("turn").at(turn) };
+        let members =
+            group.iter_mut().enumerate().filter(|(_, episode)| episode.stop.is_none()).map(|(index, episode)| Member {
+                seed: if turn == 1 { seed.at(index) } else { seed.at(index).at(0) },
+                earlier: episode.after_prompt(),
+                cached: episode.turns.last_mut().and_then(|turn| turn.completion.cached.take()),
+            });
+        Request { prompt: &example.prompt, members: members.collect() }
+    });
+    groups.filter(|request| !request.members.is_empty()).collect()
+}
+
 impl Rollouts<'_> {
-    /// Returns the episodes group after group, and the time that each part took. A `trace` is for single turns.
+    /// Returns the episodes group after group, and the time that each part took. With `saves_activations`, each
+    /// episode's last completion has those of all its tokens.
     pub fn play(
         &self,
         policy: Policy,
         examples: &[(&Example, Seed)],
         decoding: Decoding,
         max_turns: usize,
-        mut trace: Option<&mut Trace>,
+        saves_activations: bool,
     ) -> Result<(Vec<Episode>, Metrics)> {
-        let mut generate = |requests: &[Request], decoding: Decoding| {
-            let (stop_tokens, planned) =
-                (&self.tokenizer.stop_tokens, self.batch_size.min(requests.len() * decoding.group_size));
-            self.backoff.sampling(planned.max(1), |batch_size| {
-                Engine { policy, stop_tokens, batch_size }.generate(requests, decoding, trace.as_deref_mut())
-            })
-        };
         let groups = examples.iter().enumerate().flat_map(|member| std::iter::repeat_n(member, decoding.group_size));
         let mut episodes: Vec<Episode> = groups.map(|(group, (example, _))| Episode::new(example, group)).collect();
         let (first_session, mut times) =
@@ -55,28 +66,28 @@ impl Rollouts<'_> {
 
         for turn in 1..=max_turns {
             let live: Vec<usize> = (0..episodes.len()).filter(|&index| episodes[index].stop.is_none()).collect();
-            // In the first turn a group shares its prompt. Later, each episode has a transcript of its own.
-            let generated = if turn == 1 {
-                generate(
-                    &Vec::from_iter(
-                        examples.iter().map(|(example, seed)| Request { prompt: &example.prompt, seed: *seed }),
-                    ),
-                    decoding,
-                )?
-            } else {
-                let transcripts = Vec::from_iter(live.iter().map(|&index| episodes[index].transcript(turn - 1)));
-                let requests = live.iter().zip(&transcripts).map(|(&index, prompt)| Request {
-                    prompt,
-                    seed: examples[episodes[index].group].1.of("turn").at(turn).at(index % decoding.group_size),
-                });
-                generate(&Vec::from_iter(requests), Decoding { group_size: 1, ..decoding })?
-            };
+            if live.is_empty() {
+                break;
+            }
+            let (stop_tokens, mut keeps_cache) = (&self.tokenizer.stop_tokens, self.keeps_cache && turn < max_turns);
+            let most = live.chunk_by(|a, b| episodes[*a].group == episodes[*b].group).count() * decoding.group_size;
+            let generated = self.backoff.sampling(self.batch_size.min(most), |batch_size| {
+                // After running out of memory, the caches that were handed over are gone, and no more are kept.
+                let engine = Engine {
+                    policy,
+                    stop_tokens,
+                    batch_size,
+                    saves_activations,
+                    keeps_cache: std::mem::take(&mut keeps_cache),
+                };
+                engine.generate(requests(&mut episodes, examples, turn), decoding)
+            })?;
 
             let started = Instant::now();
             let turns =
                 self.score_turn(&episodes, &live, generated.completions, (max_turns > 1).then_some(first_session))?;
             for (index, played) in live.into_iter().zip(turns) {
-                let room = policy.decoder.shape.max_position_embeddings.saturating_sub(decoding.max_length);
+                let room = policy.architecture().config.max_position_embeddings.saturating_sub(decoding.max_length);
                 self.advance(&mut episodes[index], played, (turn < max_turns).then_some(room))?;
             }
             let spent = [generated.prefill_time, generated.decode_time, started.elapsed()];
@@ -157,6 +168,7 @@ impl Rollouts<'_> {
                 (!fits).then_some(Stop::Context)
             }
         };
+        turn.completion.cached.take_if(|_| episode.stop.is_some());
         episode.turns.push(turn);
         episode.reward = self.scorer.total(episode.turns.iter().map(|turn| &turn.verdict));
         Ok(())

@@ -107,7 +107,8 @@ impl Planner {
 
     /// Hashes what decides the result, and not how it was spelt or where the project lies.
     fn identify(&self, experiment: Experiment, plan: &Plan) -> Result<String> {
-        let mut experiment = experiment.in_one_spelling().without_folders();
+        let mut experiment =
+            experiment.in_one_spelling(&plan.model.blueprint.architecture.projections()).without_folders();
         if let Environment::Command { program, .. } = &mut experiment.env {
             program.folder.clear();
         }

@@ -1,4 +1,4 @@
-//! One training phase, a step at a time: draw tasks, get a gradient from SFT or GRPO, and update.
+//! One training phase, a step at a time: draw tasks, get a gradient from SFT or GRPO, and update the weights.
 //!
 //! A step changes nothing until its update, which cannot be interrupted. So an interrupted step can
 //! be dropped, and a resume repeats it exactly.
@@ -9,10 +9,11 @@ mod optimizer;
 mod scale;
 mod schedule;
 mod sft;
+mod step;
 
 use std::cell::Cell;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Device;
@@ -21,13 +22,13 @@ use serde::{Deserialize, Serialize};
 pub use self::monitor::{CheatMonitor, LearningMonitor, unrewarded};
 use self::optimizer::AdamW;
 use self::scale::LossScale;
+use self::step::Step;
 use crate::config::spelling;
 use crate::kernels::Precision;
 use crate::math::seed::Seed;
-use crate::model::{Decoder, Grads, Params, Policy, Scoring, TensorFiles, write_tensors};
+use crate::model::{Decoder, Params, Policy, TensorFiles, write_tensors};
 use crate::plan::{Method, PhasePlan, Plan};
-use crate::rollout::OomBackoff;
-use crate::rollout::{Episode, Example, Rollouts};
+use crate::rollout::{Episode, Rollouts};
 use crate::store::Metrics;
 use crate::task::{Cursor, Order};
 
@@ -38,70 +39,12 @@ const REFERENCE_FILE: &str = "reference.safetensors";
 pub struct Carried {
     num_tokens: usize,
     /// Present while `num_iterations` has replays of it left.
-    round: Option<grpo::Round>,
+    #[serde(rename = "round")]
+    batch: Option<grpo::RolloutBatch>,
     /// The curriculum stage of the last step.
     pub cursor: Cursor,
     /// Present once a step has been made in f16.
     loss_scale: Option<LossScale>,
-}
-
-/// What a method needs to compute one step's gradient.
-struct Step<'a> {
-    /// Counted from 1 in the phase.
-    number: usize,
-    seed: Seed,
-    policy: Policy<'a>,
-    examples: Vec<(&'a Example, Seed)>,
-    /// The planned micro-batch size and checkpointing.
-    planned: (usize, bool),
-    backoff: &'a OomBackoff,
-    loss_scale: Cell<Option<LossScale>>,
-}
-
-impl Step<'_> {
-    /// Runs passes through the model, again in smaller batches if the GPU runs out of memory.
-    fn passes<T>(
-        &self,
-        (temperature, group_size): (f32, usize),
-        mut work: impl FnMut(Scoring) -> Result<T>,
-    ) -> Result<T> {
-        self.backoff.passes(self.planned, |micro_batch_size, checkpointing| {
-            work(Scoring { temperature, group_size, micro_batch_size, checkpointing })
-        })
-    }
-
-    /// As [`Self::passes`], for work that also gets a factor for its slopes, and is repeated if that overflows.
-    fn differentiate<T>(
-        &self,
-        sampling: (f32, usize),
-        mut work: impl FnMut(Scoring, f64) -> Result<(Grads, T)>,
-    ) -> Result<(Grads, T)> {
-        let Some(mut scale) = self.loss_scale.get() else { return self.passes(sampling, |scoring| work(scoring, 1.0)) };
-        let result = scale.apply(|factor| {
-            let (grads, rest) = self.passes(sampling, |scoring| work(scoring, factor))?;
-            let is_finite = grads.norm(self.policy.kernels())?.is_finite();
-            Ok(((grads, rest), is_finite))
-        });
-        self.loss_scale.set(Some(scale));
-        result
-    }
-}
-
-struct Gradient {
-    grads: Grads,
-    loss: f64,
-    metrics: Metrics,
-    episodes: Vec<Episode>,
-    /// Prompt and completion tokens that are new in this step.
-    tokens: usize,
-    /// For the next step to replay.
-    round: Option<grpo::Round>,
-}
-
-/// The head's backward pass is fused with its forward pass, and counts as that.
-fn note_pass_times(metrics: &mut Metrics, started: Instant, backward: Duration) {
-    metrics.set("time/forward", (started.elapsed() - backward).as_secs_f64());
-    metrics.set("time/backward", backward.as_secs_f64());
 }
 
 pub struct Trainer<'a> {
@@ -197,14 +140,15 @@ impl<'a> Trainer<'a> {
             seed,
             policy: Policy { decoder, params },
             examples: drawn.iter().enumerate().map(|(slot, example)| (*example, seed.at(slot))).collect(),
-            planned: (phase.micro_batch_size, plan.checkpointing),
+            phase,
+            checkpointing: plan.checkpointing,
             backoff: rollouts.backoff,
             loss_scale: Cell::new(is_f16.then(|| carried.loss_scale.unwrap_or_default())),
         };
         let gradient = match &phase.method {
             Method::Sft(_) => sft::gradient(&step)?,
             Method::Grpo(settings) => {
-                grpo::gradient(&step, settings, (rollouts, &self.reference), carried.round.as_ref())?
+                grpo::gradient(&step, settings, rollouts, &self.reference, carried.batch.as_ref())?
             }
         };
         ensure!((gradient.loss as f32).is_finite(), "the loss is not finite");
@@ -216,7 +160,7 @@ impl<'a> Trainer<'a> {
             self.optimizer.update(&*decoder.kernels, params, gradient.grads, factor, number, learning_rate)?;
         cursor.observe(&plan.stages, |name| gradient.metrics.get(name).filter(|_| !gradient.episodes.is_empty()));
         *carried =
-            Carried { num_tokens: carried.num_tokens + gradient.tokens, round: gradient.round, cursor, loss_scale };
+            Carried { num_tokens: carried.num_tokens + gradient.tokens, batch: gradient.batch, cursor, loss_scale };
 
         let mut metrics = Metrics::default();
         metrics.set("loss", gradient.loss);

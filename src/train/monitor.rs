@@ -95,11 +95,11 @@ mod tests {
     use super::*;
 
     fn last_warning(rates: &[f64]) -> Option<String> {
-        let mut watch = CheatMonitor::default();
+        let mut monitor = CheatMonitor::default();
         let observe = |rate: &f64| {
             let mut metrics = Metrics::default();
             metrics.set("cheat_rate", *rate);
-            watch.observe(&metrics)
+            monitor.observe(&metrics)
         };
         Vec::from_iter(rates.iter().map(observe)).pop()?
     }

@@ -84,7 +84,12 @@ impl<'a> AdamW<'a> {
         {
             // A weight that no pass reached still decays and follows its momentum.
             let grad = grad.map_or_else(|| weight.zeros_like(), Ok)?;
-            let scalars = if weight.rank() == 1 { AdamStep { shrink: 1.0, ..scalars } } else { scalars };
+            // transformers spares the same weights.
+            let scalars = if ["bias", "norm.weight"].iter().any(|ending| info.name.ends_with(ending)) {
+                AdamStep { shrink: 1.0, ..scalars }
+            } else {
+                scalars
+            };
             match moments {
                 Moments::Wide(wide) => kernels.adamw(weight, &grad, wide, scalars)?,
                 Moments::EightBit(narrow) => kernels.adamw_8bit(weight, &grad, narrow, scalars)?,

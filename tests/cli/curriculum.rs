@@ -108,3 +108,12 @@ fn a_stage_that_could_never_be_drawn_from_is_refused() {
         }
     }
 }
+
+#[test]
+fn the_mix_is_reported_by_a_task_field() {
+    let project = project("[curriculum]\nreport_by = 'n'\nstages.only = { start_step = 0, tasks = ['low'] }");
+    assert_contains(&project.runner("plan b.toml").ok().stdout, &["from step 1: 0 50%, 1 50%"]);
+    project.runner("run b.toml --out run --set grpo.max_steps=1 --set grpo.prompts_per_step=2").ok();
+    assert_eq!(["drawn/0", "drawn/1"].map(|metric| project.series("run", "grpo", metric)), [[0.5], [0.5]]);
+    project.runner("plan b.toml --set curriculum.report_by=m").refuses(&["curriculum.report_by"]);
+}

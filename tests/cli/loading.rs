@@ -76,7 +76,16 @@ fn what_is_not_implemented_refuses_by_name() {
         (json!({"rope_scaling": {"type": "yarn", "factor": 4.0}}), "`rope_type` = \"yarn\""),
         (json!({"rope_parameters": {"rope_type": "llama3"}}), "missing field `factor`"),
         (json!({"hidden_act": "gelu"}), "`hidden_act`"),
-        (json!({"model_type": "qwen2", "use_sliding_window": true}), "`use_sliding_window`"),
+        (json!({"sliding_window": 8}), "`sliding_window`"),
+        (json!({"layer_types": ["full_attention", "sliding_attention"]}), "`layer_types`"),
+        (json!({"residual_multiplier": 0.2}), "`residual_multiplier`"),
+        (json!({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}), "`final_logit_softcapping`"),
+        (json!({"model_type": "gemma3_text", "use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
+        (json!({"model_type": "qwen3_5_text", "attn_output_gate": false}), "`attn_output_gate`"),
+        (json!({"model_type": "phi3", "resid_pdrop": 0.1}), "`resid_pdrop`"),
+        (json!({"model_type": "mistral", "sliding_window": 0}), "`sliding_window`"),
+        (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "`no_rope_layers`"),
+        (json!({"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5}}), "`partial_rotary_factor`"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
         (json!({"quantization_config": {"quant_method": "gptq"}}), "`quantization_config`"),
         (json!({"num_key_value_heads": 0}), "heads that do not group evenly"),
@@ -93,6 +102,37 @@ fn what_is_not_implemented_refuses_by_name() {
         .refuses(&["model.layers.0.mlp.down_proj.weight", "rows of 100"]);
     project.runner("run a.toml --set model.quantization=int8 --unset lora").refuses(&["cannot be trained"]);
     project.runner("run a.toml --set model.revision=main").refuses(&["is a folder"]);
+}
+
+#[test]
+fn a_field_that_nothing_reads_is_named() {
+    let project = Project::new();
+    project.patch("model/config.json", json!({"new_multiplier": 2, "use_cache": true, "attention_dropout": 0.0}));
+    let warnings = &project.runner("plan a.toml --json").json()["warnings"];
+    assert_eq!(
+        *warnings,
+        json!(["the model's config has `new_multiplier`, which the `llama` architecture does not use"])
+    );
+}
+
+#[test]
+fn longrope_ends_the_context_where_its_factors_would_change() {
+    let project = Project::new();
+    let rope = json!({"type": "longrope", "short_factor": vec![1.0; 8], "long_factor": vec![4.0; 8]});
+    project.patch(
+        "model/config.json",
+        json!({"model_type": "phi3", "rope_scaling": rope, "original_max_position_embeddings": 128}),
+    );
+    project.runner("plan a.toml").ok();
+    project.runner("plan a.toml --set grpo.max_completion_length=128").refuses(&["the model takes 128 in all"]);
+}
+
+#[test]
+fn a_target_that_the_model_lacks_is_refused_with_those_that_it_has() {
+    let project = Project::new();
+    project.patch("model/config.json", json!({"model_type": "phi3"}));
+    let plan = project.runner("plan a.toml").set("lora.target_modules=[\"q_proj\", \"o_proj\"]");
+    plan.refuses(&["has no `q_proj`", "`qkv_proj`"]);
 }
 
 #[test]

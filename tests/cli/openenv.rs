@@ -120,6 +120,7 @@ fn what_the_server_cannot_score_has_no_reward_unless_one_is_configured() {
         assert_eq!(column(&parse_lines(&printed), "/reward"), json!([-2.0, 0.5, -2.0, 1.0]));
         score("--set env.action.text=1").refuses(&["rejects the request as invalid", "VALIDATION_ERROR"]);
         score("--set env.reset.task_id=77").refuses(&["asked for the task `77`"]);
+        score("--set env.reset.heard=x --set env.task_field=heard").refuses(&["asked for the task `x`"]);
     }
 }
 

@@ -10,7 +10,7 @@ use seccompiler::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::support::{Project, Runner, assert_contains, parse_lines, wait_until, with_task};
+use crate::support::{Project, Runner, assert_contains, parse_lines, score, wait_until, with_task};
 
 const EXPERIMENT: &str = r#"
 tasks.all = { type = "file", path = "programs.jsonl", id_field = "name" }
@@ -272,4 +272,17 @@ fn nothing_is_left_behind_when_the_scorer_is_killed() {
     scorer.kill().and_then(|()| scorer.wait()).unwrap();
     project.assert_no_process_is_left();
     wait_until(|| project.list("scratch") == [".keep"]);
+}
+
+#[test]
+fn a_preloaded_module_is_there_before_the_answer_and_memory_is_limited_as_set() {
+    let task = json!({"id": "t", "tests": [{"input": [], "expected_output": true}]});
+    let project = with_task(task, "env = { type = 'python_tests', function = 'f', cases = '{{ task.tests }}' }");
+    let is_solved = |settings: &str, code: &str| {
+        score(&project, &format!("c.toml {settings}"), json!("t"), &[code])[0]["solved"] == true
+    };
+    let loaded = "import sys\ndef f():\n    return 'colorsys' in sys.modules";
+    assert!(!is_solved("", loaded) && is_solved("--set sandbox.preload=[\"colorsys\"]", loaded));
+    let large = "def f():\n    return len(bytearray(200 << 20)) > 0";
+    assert!(is_solved("", large) && !is_solved("--set sandbox.memory_mb=100", large));
 }

@@ -24,13 +24,27 @@ fn reusing_the_rollouts_activations_changes_only_the_rounding() {
 }
 
 #[test]
+fn an_episodes_cache_and_activations_last_across_its_turns() {
+    let project = Project::new();
+    project
+        .extend("model.dtype = \"f32\"\nprompt.feedback = \"Again.\"\ngrpo = { max_turns = 3, adam_epsilon = 1e-5 }");
+    project.runner("run b.toml --out reused").ok();
+    project.runner("run b.toml --out afresh --set grpo.reuse_activations=false --set model.rollout_batch_size=3").ok();
+    assert_eq!(project.json("reused/plan.json")["experiment"]["grpo"]["reuse_activations"], true);
+    assert_eq!(project.text("reused/episodes.jsonl"), project.text("afresh/episodes.jsonl"));
+    assert!(project.distance("reused", "afresh") < 1e-5);
+    for run in ["reused", "afresh"] {
+        let gaps = project.series(run, "grpo", "sampling/sampling_logp_difference/max");
+        assert!(gaps.iter().all(|gap| *gap < 1e-5), "{gaps:?}");
+    }
+}
+
+#[test]
 fn activations_are_not_reused_where_training_needs_others() {
     let project = Project::new();
-    project.extend("prompt.feedback = \"Again.\"\ngrpo.max_turns = 2");
     for (arguments, cause) in [
         ("a.toml --set lora.dropout=0.1", "lora.dropout"),
         ("a.toml --set model.gradient_checkpointing=true", "model.gradient_checkpointing"),
-        ("b.toml", "grpo.max_turns"),
     ] {
         let plan = || project.runner(&format!("plan {arguments} --json"));
         assert_eq!(plan().json()["experiment"]["grpo"]["reuse_activations"], false);

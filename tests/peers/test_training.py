@@ -129,8 +129,9 @@ def test_sft_with_an_adapter(tmp_path, then_grpo):
 
 
 @pytest.mark.parametrize("method", ["sft", "grpo"])
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("arch", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("arch", "tied"), [("qwen2", True), ("qwen3", False), ("gemma3", True), ("phi3", False), ("qwen3_5", True)]
+)
 def test_full_fine_tuning(tmp_path, arch, tied, method):
     lab = Lab(tmp_path, arch, tie_word_embeddings=tied)
     # With this much decay, a norm or a bias that decayed would be far off.

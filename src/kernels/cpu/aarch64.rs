@@ -42,3 +42,8 @@ pub fn expand_nf4(words: [u32; 8], scales: [f32; 8]) -> [[f32; 8]; 8] {
     use std::array::from_fn;
     from_fn(|step| from_fn(|lane| NF4[(words[lane] >> (4 * (step ^ 1))) as usize & 15] * scales[lane]))
 }
+
+#[inline(always)]
+pub fn vectorized<R>(_: Isa, work: impl FnOnce() -> R) -> R {
+    work()
+}

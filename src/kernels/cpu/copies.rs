@@ -1,53 +1,37 @@
-//! Puts activations away in one tensor, and gathers rows of many such tensors.
+//! Saves activations in bf16, and gathers rows of many saved tensors.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
-use candle_core::{CpuStorage, DType, Result, Storage, Tensor, WithDType, bail};
+use candle_core::{CpuStorage, Result, Storage, Tensor};
 use half::bf16;
 
 use super::convert::bf16_bits;
-use super::view::{Floats, View, fresh};
+use super::view::{Floats, fresh};
 use crate::kernels::thread_pool;
 
-/// The rows in one task.
+/// The rows in one task of a gather, and the values in one of a conversion.
 const BAND: usize = 8;
+const TASK: usize = 1 << 14;
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn stow(parts: &[&Tensor], dtype: DType) -> Result<Tensor> {
-    let locks = parts.iter().map(|part| Floats::of(part)).collect::<Result<Vec<_>>>()?;
-    let parts = locks.iter().map(Floats::view).collect::<Result<Vec<_>>>()?;
-    match dtype {
-        DType::BF16 => side_by_side(&parts, |value| bf16::from_bits((bf16_bits(value) >> 16) as u16)),
-        DType::F32 => side_by_side(&parts, |value| value),
-        _ => bail!("the CPU kernels do not stow {dtype:?}"),
-    }
-}
-
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-fn side_by_side<T: WithDType>(parts: &[View], narrow: impl Fn(f32) -> T + Sync) -> Result<Tensor> {
-    let width: usize = parts.iter().map(|part| part.cols).sum();
-    let write = |(band, out): (usize, &mut [MaybeUninit<T>])| {
-        for (row, mut out) in (band * BAND..).zip(out.chunks_mut(width)) {
-            for part in parts {
-                for (out, value) in out.iter_mut().zip(part.row(row)) {
-                    out.write(narrow(*value));
-                }
-                out = &mut out[part.cols..];
-            }
+pub fn to_bf16(x: &Tensor) -> Result<Tensor> {
+    let values = Floats::of(x)?;
+    let write = |(out, values): (&mut [MaybeUninit<bf16>], &[f32])| {
+        for (out, value) in out.iter_mut().zip(values) {
+            out.write(bf16::from_bits((bf16_bits(*value) >> 16) as u16));
         }
     };
-    // SAFETY: the parts' widths add up to a row's.
-    unsafe { fresh((parts[0].rows, width), |out| thread_pool::each(out.chunks_mut(BAND * width).enumerate(), write)) }
+    // SAFETY: the result is as long as `values`.
+    unsafe { fresh(x.shape(), |out| thread_pool::each(out.chunks_mut(TASK).zip(values.chunks(TASK)), write)) }
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn fetch(rows: &[(&Tensor, usize)], columns: Range<usize>) -> Result<Tensor> {
-    let width = columns.len();
+pub fn gather(rows: &[(&Tensor, usize)]) -> Result<Tensor> {
+    let width = rows[0].0.dim(1)?;
     let write = |(rows, out): (&[(&Tensor, usize)], &mut [MaybeUninit<f32>])| {
-        for ((shelf, row), out) in rows.iter().zip(out.chunks_mut(width)) {
-            let (storage, layout) = shelf.storage_and_layout();
-            let start = layout.start_offset() + row * layout.stride()[0] + columns.start;
+        for ((tensor, row), out) in rows.iter().zip(out.chunks_mut(width)) {
+            let (storage, layout) = tensor.storage_and_layout();
+            let start = layout.start_offset() + row * layout.stride()[0];
             match &*storage {
                 Storage::Cpu(CpuStorage::F32(values)) => {
                     out.write_copy_of_slice(&values[start..][..width]);
@@ -57,7 +41,7 @@ pub fn fetch(rows: &[(&Tensor, usize)], columns: Range<usize>) -> Result<Tensor>
                         out.write(f32::from_bits(u32::from(value.to_bits()) << 16));
                     }
                 }
-                _ => unreachable!("`stow` makes no others"),
+                _ => unreachable!("activations are saved in f32 or bf16"),
             }
         }
     };

@@ -1,5 +1,7 @@
 //! Scalar building blocks, shaped so that the compiler vectorizes them where they are inlined.
 
+use crate::kernels::Gate;
+
 /// Partial sums kept side by side. Fixing their number fixes the order of every reduction.
 const LANES: usize = 16;
 
@@ -23,8 +25,21 @@ pub fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub fn sigmoid(x: f32) -> f32 {
+fn sigmoid(x: f32) -> f32 {
     (1.0 + exp(-x)).recip()
+}
+
+/// The gate's activation, and its derivative.
+#[inline(always)]
+pub fn activate(kind: Gate, x: f32) -> (f32, f32) {
+    let [linear, cubic] = Gate::GELU;
+    let opening = sigmoid(if kind == Gate::Gelu { x * (x * x).mul_add(cubic, linear) } else { x });
+    let activated = x * opening;
+    match kind {
+        Gate::Silu => (activated, activated.mul_add(1.0 - opening, opening)),
+        Gate::Gelu => (activated, (activated * (1.0 - opening)).mul_add((x * x).mul_add(3.0 * cubic, linear), opening)),
+        Gate::Sigmoid => (opening, opening * (1.0 - opening)),
+    }
 }
 
 /// One instruction, unlike `f32::max`.

@@ -1,4 +1,4 @@
-//! The fast forms for x86-64 and aarch64. Products run on the widest tiles that the CPU has, and the rest on AVX2 or NEON.
+//! The fast backends for x86-64 and aarch64. Products run on the widest tiles that the CPU has, and the rest on plain vector code.
 //!
 //! Every `unsafe` block in this file calls AVX2 code on x86, which is sound because a [`CpuKernels`] holds an
 //! [`Isa`], and those come only from detection. `rows` writes all of a result that `fresh` gives it.
@@ -9,8 +9,10 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
 mod arch;
 mod attention;
+mod causal_conv;
 mod convert;
 mod copies;
+mod delta_rule;
 mod gemm;
 mod math;
 mod packed;
@@ -19,17 +21,16 @@ mod projection;
 mod rows;
 mod tile;
 mod view;
+mod vocabulary;
 
-use std::ops::Range;
-
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, Result, Tensor};
 
 use self::tile::Isa;
 use self::view::{Floats, edit, fresh};
 use super::projection::{frozen_as, in_parts};
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Projection, Rotation, Sampling,
-    Stored, TokenGrads, TokenStats,
+    AdamStep, Attended, Attention, AttentionGrads, CausalConv, DeltaRule, Draws, Frozen, Gate, Kernels, Precision,
+    Projection, RmsNorm, Rotation, Sampling, Stored, TokenGrads, TokenStats,
 };
 
 pub struct CpuKernels(Isa);
@@ -84,40 +85,45 @@ impl Kernels for CpuKernels {
         Ok(onto)
     }
 
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor> {
-        let (values, weight) = (Floats::of(x)?, Floats::of(weight)?);
-        unsafe { fresh(x.shape(), |out| rows::rms_norm(&values, &weight, epsilon, out)) }
-    }
-
-    fn rms_norm_backward(&self, x: &Tensor, weight: &Tensor, epsilon: f32, dy: Tensor) -> Result<Tensor> {
-        let (x, weight) = (Floats::of(x)?, Floats::of(weight)?);
-        overwrite(&dy, |dy| unsafe { rows::rms_norm_backward(&x, &weight, epsilon, dy) })?;
-        Ok(dy)
-    }
-
-    fn rope(&self, x: Tensor, rotation: &Rotation, inverse: bool) -> Result<Tensor> {
-        let (cos, sin, half) = (Floats::of(&rotation.cos)?, Floats::of(&rotation.sin)?, rotation.cos.dim(1)?);
-        overwrite(&x, |x| unsafe { rows::rope(x, &cos, &sin, half, if inverse { -1.0 } else { 1.0 }) })?;
+    fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor> {
+        overwrite(&x, |x| unsafe { rows::scale(x, factor) })?;
         Ok(x)
     }
 
-    fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        let (gates, up) = (Floats::of(gate)?, Floats::of(up)?);
-        unsafe { fresh(gate.shape(), |out| rows::swiglu(&gates, &up, out)) }
+    fn rms_norm(&self, x: &Tensor, norm: RmsNorm) -> Result<Tensor> {
+        let (values, weight) = (Floats::of(x)?, Floats::of(norm.weight)?);
+        unsafe { fresh(x.shape(), |out| rows::rms_norm(&values, &weight, norm, out)) }
     }
 
-    fn swiglu_backward(&self, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+    fn rms_norm_backward(&self, x: &Tensor, norm: RmsNorm, dy: Tensor) -> Result<Tensor> {
+        let (x, weight) = (Floats::of(x)?, Floats::of(norm.weight)?);
+        overwrite(&dy, |dy| unsafe { rows::rms_norm_backward(&x, &weight, norm, dy) })?;
+        Ok(dy)
+    }
+
+    fn rope(&self, x: Tensor, Rotation { cos, sin, head_dim }: &Rotation, inverse: bool) -> Result<Tensor> {
+        let (half, cos, sin) = (cos.dim(1)?, Floats::of(cos)?, Floats::of(sin)?);
+        overwrite(&x, |x| unsafe { rows::rope(x, &cos, &sin, half, *head_dim, if inverse { -1.0 } else { 1.0 }) })?;
+        Ok(x)
+    }
+
+    fn glu(&self, kind: Gate, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        let (gates, up) = (Floats::of(gate)?, Floats::of(up)?);
+        unsafe { fresh(gate.shape(), |out| rows::glu(self.0, kind, &gates, &up, out)) }
+    }
+
+    fn glu_backward(&self, kind: Gate, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
         let dy = Floats::of(dy)?;
-        edit(&gate, |gate| overwrite(&up, |up| unsafe { rows::swiglu_backward(gate, up, &dy) }))?;
+        edit(&gate, |gate| overwrite(&up, |up| rows::glu_backward(self.0, kind, gate, up, &dy)))?;
         Ok((gate, up))
     }
 
-    fn stow(&self, parts: &[&Tensor], dtype: DType) -> Result<Tensor> {
-        unsafe { copies::stow(parts, dtype) }
+    fn to_bf16(&self, x: &Tensor) -> Result<Tensor> {
+        unsafe { copies::to_bf16(x) }
     }
 
-    fn fetch(&self, rows: &[(&Tensor, usize)], columns: Range<usize>) -> Result<Tensor> {
-        unsafe { copies::fetch(rows, columns) }
+    fn gather(&self, rows: &[(&Tensor, usize)]) -> Result<Tensor> {
+        unsafe { copies::gather(rows) }
     }
 
     fn attention(&self, input: &Attention) -> Result<Attended> {
@@ -128,23 +134,45 @@ impl Kernels for CpuKernels {
         attention::backward(self.0, input, attended, dy)
     }
 
+    fn causal_conv(&self, input: &CausalConv) -> Result<Tensor> {
+        causal_conv::forward(self.0, input)
+    }
+
+    fn causal_conv_backward(&self, input: &CausalConv, dy: &Tensor, d_states: &Tensor) -> Result<[Tensor; 2]> {
+        causal_conv::backward(self.0, input, dy, d_states)
+    }
+
+    fn delta_rule(&self, input: &DeltaRule) -> Result<Tensor> {
+        delta_rule::forward(self.0, input)
+    }
+
+    fn delta_rule_backward(&self, input: &DeltaRule, dy: &Tensor, d_states: &Tensor) -> Result<[Tensor; 3]> {
+        delta_rule::backward(self.0, input, dy, d_states)
+    }
+
     fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
-        Ok(unsafe { rows::token_stats(&Floats::of(logits)?, tokens, temperature) })
+        Ok(vocabulary::token_stats(self.0, &Floats::of(logits)?, tokens, temperature))
     }
 
     fn logits_backward(
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[TokenGrads],
+        grads: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
-        overwrite(&logits, |logits| unsafe { rows::logits_backward(logits, stats, slopes, temperature) })?;
+        overwrite(&logits, |logits| vocabulary::logits_backward(self.0, logits, stats, grads, temperature))?;
         Ok(logits)
     }
 
-    fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>> {
-        Ok(unsafe { rows::sample(&Floats::of(logits)?, rule, draws) })
+    fn sample(
+        &self,
+        logits: &Tensor,
+        penalized: Option<&Tensor>,
+        rule: &Sampling,
+        draws: &[Draws],
+    ) -> Result<Vec<TokenStats>> {
+        Ok(vocabulary::sample(self.0, &Floats::of(logits)?, &Floats::of(penalized.unwrap_or(logits))?, rule, draws))
     }
 
     fn sum_of_squares(&self, x: &Tensor) -> Result<f64> {

@@ -2,8 +2,9 @@
 
 use std::mem::MaybeUninit;
 
-use super::math::{add_scaled, dot, exp, largest, sigmoid};
-use crate::kernels::{AdamStep, Draw, Sampling, TokenGrads, TokenStats, sampling, thread_pool};
+use super::math::{activate, add_scaled, dot};
+use super::tile::{Isa, vectorized};
+use crate::kernels::{AdamStep, Gate, RmsNorm, thread_pool};
 
 /// The fewest values worth handing to another thread.
 const TASK: usize = 1 << 13;
@@ -25,41 +26,46 @@ pub fn add(onto: &mut [f32], x: &[f32], width: usize) {
     each_row(onto, width, |row, onto| add_scaled(onto, &x[row * width % x.len()..], 1.0));
 }
 
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+pub fn scale(x: &mut [f32], factor: f32) {
+    each_row(x, TASK, |_, x| x.iter_mut().for_each(|x| *x *= factor));
+}
+
 #[inline(always)]
 fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
     (dot(x, x) / x.len() as f32 + epsilon).sqrt().recip()
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [MaybeUninit<f32>]) {
+pub fn rms_norm(x: &[f32], weight: &[f32], RmsNorm { offset, epsilon, .. }: RmsNorm, out: &mut [MaybeUninit<f32>]) {
     let width = weight.len();
     each_row(out, width, |row, out| {
         let x = &x[row * width..][..width];
         let factor = inverse_rms(x, epsilon);
         for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-            out.write(x * factor * weight);
+            out.write(x * factor * (offset + weight));
         }
     });
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn rms_norm_backward(x: &[f32], weight: &[f32], epsilon: f32, gradient: &mut [f32]) {
+pub fn rms_norm_backward(x: &[f32], weight: &[f32], RmsNorm { offset, epsilon, .. }: RmsNorm, gradient: &mut [f32]) {
     let width = weight.len();
     each_row(gradient, width, |row, gradient| {
         let x = &x[row * width..][..width];
         let factor = inverse_rms(x, epsilon);
-        gradient.iter_mut().zip(weight).for_each(|(gradient, weight)| *gradient *= weight * factor);
+        gradient.iter_mut().zip(weight).for_each(|(gradient, weight)| *gradient *= (offset + weight) * factor);
         let along = dot(gradient, x) * factor * factor / width as f32;
         add_scaled(gradient, x, -along);
     });
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn rope(x: &mut [f32], cos: &[f32], sin: &[f32], half: usize, sign: f32) {
+pub fn rope(x: &mut [f32], cos: &[f32], sin: &[f32], half: usize, head_dim: usize, sign: f32) {
     let width = x.len() / (cos.len() / half);
     each_row(x, width, |row, x| {
         let (cos, sin) = (&cos[row * half..][..half], &sin[row * half..][..half]);
-        for head in x.chunks_mut(2 * half) {
+        for head in x.chunks_mut(head_dim) {
             let (first, second) = head.split_at_mut(half);
             for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
                 (*a, *b) = (*a * cos - *b * sin * sign, *b * cos + *a * sin * sign);
@@ -68,73 +74,48 @@ pub fn rope(x: &mut [f32], cos: &[f32], sin: &[f32], half: usize, sign: f32) {
     });
 }
 
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn swiglu(gate: &[f32], up: &[f32], out: &mut [MaybeUninit<f32>]) {
-    assert!(gate.len() == out.len() && up.len() == out.len());
-    each_row(out, TASK, |part, out| {
-        for ((out, gate), up) in out.iter_mut().zip(&gate[part * TASK..]).zip(&up[part * TASK..]) {
-            out.write(gate * sigmoid(*gate) * up);
+/// Compiles `$body` once for each kind of gate, so that its loop has no branch.
+macro_rules! for_kind {
+    ($kind:ident, $body:block) => {
+        for_kind!($kind, $body, Silu Gelu Sigmoid)
+    };
+    ($kind:ident, $body:block, $($variant:ident)*) => {
+        match $kind {
+            $(Gate::$variant => {
+                let $kind = Gate::$variant;
+                $body
+            })*
         }
+    };
+}
+
+pub fn glu(isa: Isa, kind: Gate, gate: &[f32], up: &[f32], out: &mut [MaybeUninit<f32>]) {
+    assert!(gate.len() == out.len() && up.len() == out.len());
+    thread_pool::each(out.chunks_mut(TASK).zip(gate.chunks(TASK)).zip(up.chunks(TASK)), |((out, gate), up)| {
+        vectorized!(
+            isa,
+            for_kind!(kind, {
+                for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
+                    out.write(activate(kind, *gate).0 * up);
+                }
+            })
+        )
     });
 }
 
 /// Overwrites `gate` and `up` with their gradients.
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn swiglu_backward(gate: &mut [f32], up: &mut [f32], dy: &[f32]) {
+pub fn glu_backward(isa: Isa, kind: Gate, gate: &mut [f32], up: &mut [f32], dy: &[f32]) {
     thread_pool::each(gate.chunks_mut(TASK).zip(up.chunks_mut(TASK)).zip(dy.chunks(TASK)), |((gate, up), dy)| {
-        for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
-            let sigmoid = sigmoid(*gate);
-            let silu = *gate * sigmoid;
-            (*gate, *up) = (dy * *up * silu.mul_add(1.0 - sigmoid, sigmoid), dy * silu);
-        }
+        vectorized!(
+            isa,
+            for_kind!(kind, {
+                for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
+                    let (activated, derivative) = activate(kind, *gate);
+                    (*gate, *up) = (dy * *up * derivative, dy * activated);
+                }
+            })
+        )
     });
-}
-
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn token_stats(logits: &[f32], tokens: &[u32], temperature: f32) -> Vec<TokenStats> {
-    const STRETCH: usize = 1024;
-    let coldness = temperature.recip();
-    let row_stats = |(logits, &token): (&[f32], &u32)| {
-        let top = largest(logits);
-        let (mut gaps, mut weights, ones) = ([0.0; STRETCH], [0.0; STRETCH], [1.0; STRETCH]);
-        let (mut mass, mut weighted_gap) = (0.0, 0.0);
-        for stretch in logits.chunks(STRETCH) {
-            let count = stretch.len();
-            for ((gap, weight), logit) in gaps.iter_mut().zip(&mut weights).zip(stretch) {
-                *gap = (logit - top) * coldness;
-                *weight = exp(*gap);
-            }
-            mass += f64::from(dot(&weights[..count], &ones[..count]));
-            weighted_gap += f64::from(dot(&weights[..count], &gaps[..count]));
-        }
-        TokenStats {
-            token,
-            logprob: (logits[token as usize] - top) * coldness - mass.ln() as f32,
-            entropy: (mass.ln() - weighted_gap / mass) as f32,
-            logsumexp: top * coldness + mass.ln() as f32,
-        }
-    };
-    thread_pool::map(logits.chunks(logits.len() / tokens.len()).zip(tokens), row_stats)
-}
-
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn logits_backward(logits: &mut [f32], stats: &[TokenStats], slopes: &[TokenGrads], temperature: f32) {
-    let (width, coldness) = (logits.len() / stats.len(), temperature.recip());
-    each_row(logits, width, |row, logits| {
-        let (slope, by_entropy) = (slopes[row].logprob * coldness, slopes[row].entropy * coldness);
-        let TokenStats { logsumexp, entropy, .. } = stats[row];
-        for logit in logits.iter_mut() {
-            let logprob = logit.mul_add(coldness, -logsumexp);
-            *logit = -by_entropy.mul_add(logprob + entropy, slope) * exp(logprob);
-        }
-        logits[stats[row].token as usize] += slope;
-    });
-}
-
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn sample(logits: &[f32], rule: &Sampling, draws: &[Draw]) -> Vec<u32> {
-    let rows = logits.chunks(logits.len() / draws.len());
-    thread_pool::map(rows.zip(draws), |(logits, draw)| sampling::choose(logits, rule, *draw, exp))
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]

@@ -199,7 +199,24 @@ pub struct Isa {
     /// Present if [`Words::Pairs`] is one instruction.
     pub pairing: Option<&'static Pairing>,
     pub(super) run: unsafe fn(&Tile),
+    /// Whether [`vectorized`] code may use AVX-512.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) has_avx512: bool,
 }
+
+/// Evaluates an expression, compiled for the widest vectors of an [`Isa`]. What it calls must be `#[inline(always)]`.
+/// The compiler keeps the order of float operations, so the width changes no result.
+macro_rules! vectorized {
+    ($isa:expr, $work:expr) => {
+        $crate::kernels::cpu::arch::vectorized(
+            $isa,
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+
+pub(super) use vectorized;
 
 impl Isa {
     /// `out = left · right`, or `out += left · right`, on this thread.

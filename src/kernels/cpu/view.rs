@@ -168,6 +168,33 @@ impl<'a> Scattered<'a> {
     }
 }
 
+/// Values that tasks read and write side by side.
+#[derive(Clone, Copy)]
+pub struct Disjoint<'a>(&'a [Cell<f32>]);
+
+// SAFETY: the callers of `read` and `part` keep out of each other's way.
+unsafe impl Sync for Disjoint<'_> {}
+
+impl<'a> Disjoint<'a> {
+    pub fn new(values: &'a mut [f32]) -> Self {
+        Self(Cell::from_mut(values).as_slice_of_cells())
+    }
+
+    /// # Safety
+    /// Nothing writes there while the result lives.
+    #[inline(always)]
+    pub unsafe fn read(self, start: usize, count: usize) -> &'a [f32] {
+        unsafe { std::slice::from_raw_parts(self.0[start..][..count].as_ptr().cast(), count) }
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes there while the result lives.
+    #[inline(always)]
+    pub unsafe fn part(self, start: usize, count: usize) -> &'a mut [f32] {
+        unsafe { std::slice::from_raw_parts_mut(self.0[start..][..count].as_ptr().cast::<f32>().cast_mut(), count) }
+    }
+}
+
 /// `range` in consecutive pieces of at most `size`.
 #[inline(always)]
 pub fn spans(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {

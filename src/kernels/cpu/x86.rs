@@ -40,9 +40,24 @@ unsafe fn run_avx512(tile: &Tile) {
     unsafe { tile::run::<__m512>(tile) }
 }
 
-const AVX2: Isa = Isa { name: "avx2", rows: 6, width: 16, pairing: None, run: run_avx2 };
+const AVX2: Isa = Isa { name: "avx2", rows: 6, width: 16, pairing: None, run: run_avx2, has_avx512: false };
 const PAIRING: Pairing = Pairing { neighbours: pair_neighbours, transpose: transpose_pairs, nf4: Some(pair_nf4) };
-const AVX512: Isa = Isa { name: "avx512_bf16", rows: 8, width: 32, pairing: Some(&PAIRING), run: run_avx512 };
+const AVX512: Isa =
+    Isa { name: "avx512_bf16", rows: 8, width: 32, pairing: Some(&PAIRING), run: run_avx512, has_avx512: true };
+
+#[inline(always)]
+pub fn vectorized<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
+    #[target_feature(enable = "avx2,fma")]
+    fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+    #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512bf16")]
+    fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+    // SAFETY: an `Isa` comes only from detection.
+    unsafe { if isa.has_avx512 { with_avx512(work) } else { with_avx2(work) } }
+}
 
 /// Fastest first.
 pub fn detect() -> impl Iterator<Item = Isa> {
@@ -174,5 +189,5 @@ pub fn emulated_avx512() -> Option<Isa> {
         unsafe { tile::run::<[__m256; 2]>(tile) }
     }
     let pairing = Some(&Pairing { neighbours: convert::pair_neighbours, nf4: None, ..PAIRING });
-    detect().next().map(|_| Isa { name: "emulated avx512_bf16", run, pairing, ..AVX512 })
+    detect().next().map(|_| Isa { name: "emulated avx512_bf16", run, pairing, has_avx512: false, ..AVX512 })
 }

@@ -19,11 +19,10 @@ pub fn takes(head_dim: usize) -> bool {
 }
 
 /// For each query row: the start and the end of its prefix, and of its own keys.
-pub fn spans(segments: &[Segment]) -> Vec<u32> {
-    let rows = segments.iter().flat_map(|Segment { queries, own, prefix }| {
-        (own.end + 1 - queries..=own.end).map(|end| [prefix.start, prefix.end, own.start, end])
-    });
-    rows.flatten().map(|row| row as u32).collect()
+pub fn spans(segments: &[Segment], window: Option<usize>) -> Vec<u32> {
+    let rows =
+        segments.iter().flat_map(|segment| (0..segment.queries).map(move |query| segment.visible(query, window)));
+    rows.flatten().flat_map(|keys| [keys.start as u32, keys.end as u32]).collect()
 }
 
 pub struct Call<'a> {
@@ -52,9 +51,9 @@ impl<'a> Call<'a> {
 
     /// What the two kernels that keep queries take first.
     fn operands(&self) -> Vec<Argument<'_>> {
-        let Attention { queries, own, prefix, head_dim, .. } = *self.input;
+        let Attention { queries, own, prefix, head_dim, scale, .. } = *self.input;
         let (keys, values, lines) = (prefix.map(|kv| &kv.keys), prefix.map(|kv| &kv.values), self.rows * self.group);
-        arguments![queries, keys, values, &own.keys, &own.values, self.spans, lines, self.group, head_dim]
+        arguments![queries, keys, values, &own.keys, &own.values, self.spans, lines, self.group, head_dim, scale]
     }
 
     /// Joins results whose first dimension is the split.
@@ -95,7 +94,16 @@ impl<'a> Call<'a> {
             let (d_keys, d_values) =
                 (self.gpu.floats((splits, count, width))?, self.gpu.floats((splits, count, width))?);
             let mut arguments = arguments![self.input.queries, keys, values, count, part, self.spans, lines];
-            arguments.extend(arguments![self.group, self.input.head_dim, logsumexp, dy, &means, &d_keys, &d_values]);
+            arguments.extend(arguments![
+                self.group,
+                self.input.head_dim,
+                self.input.scale,
+                logsumexp,
+                dy,
+                &means,
+                &d_keys,
+                &d_values
+            ]);
             self.gpu.launch("attention_backward_keys", blocks, shared_bytes, arguments)?;
             Ok::<_, candle_core::Error>(Kv { keys: self.merge(d_keys, None)?, values: self.merge(d_values, None)? })
         };

@@ -58,7 +58,7 @@ pub struct Cuda {
     device: Device,
     stream: Arc<CudaStream>,
     blas: Arc<CudaBlas>,
-    /// If it failed to load, each of our kernels fails its check and the portable forms take over.
+    /// If it failed to load, each of our kernels fails its check and the portable backend takes over.
     module: std::result::Result<Arc<CudaModule>, DriverError>,
     functions: Mutex<HashMap<&'static str, CudaFunction>>,
 }

@@ -1,6 +1,6 @@
-//! The forms for an NVIDIA GPU: cuBLAS for products, and the kernels in `source/` for the rest.
+//! The backend for an NVIDIA GPU: cuBLAS for products, and the kernels in `source/` for the rest.
 //!
-//! Each operation is checked when the GPU is opened. One that fails runs in its portable form, on the same GPU.
+//! Each operation is checked when the GPU is opened. One that fails runs on the portable backend, on the same GPU.
 
 mod attention;
 #[cfg(feature = "cuda")]
@@ -24,9 +24,10 @@ use super::portable::{self, Portable};
 use super::projection::{frozen_as, in_parts};
 use super::quant::{SIGNED, UNSIGNED};
 use super::reference_checks::{self, Operation};
+use super::sampling::repeat_rows;
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Encoding, Frozen, Graph, Kernels, Moments8bit, Precision,
-    Projection, Rotation, Sampling, Segment, Stored, TokenGrads, TokenStats,
+    AdamStep, Attended, Attention, AttentionGrads, Draws, Encoding, Frozen, Gate, Graph, Kernels, Moments8bit,
+    Precision, Projection, RmsNorm, Rotation, Sampling, Segment, Stored, TokenGrads, TokenStats,
 };
 use crate::math::seed::Seed;
 
@@ -36,11 +37,11 @@ pub struct GpuKernels {
     portable: Portable,
     /// The signed and the unsigned 8-bit code book.
     books: Tensor,
-    /// The operations that run in their portable form, and why.
+    /// The operations that run on the portable backend, and why.
     fallbacks: Arc<Mutex<BTreeMap<Operation, String>>>,
 }
 
-/// Returns the portable form's result, if the operation has fallen back on that.
+/// Returns the portable backend's result, if the operation has fallen back on that.
 macro_rules! unless_portable {
     ($gpu:ident, $operation:ident, $($call:tt)*) => {
         if $gpu.replaced().contains_key(&Operation::$operation) {
@@ -56,16 +57,16 @@ impl GpuKernels {
         Ok(Self { driver: Arc::new(driver), portable, books, fallbacks: Arc::default() })
     }
 
-    /// Checks each operation for a model with these products and heads. Fails if a portable form is wrong too.
+    /// Checks each operation for a model with these products and heads. Fails if the portable backend is wrong too.
     pub fn checked(self, precision: Precision, head_dim: usize) -> Result<Self> {
         for operation in Operation::ALL {
             let problem = match operation {
                 Operation::Attention if !attention::takes(head_dim) => {
                     Some(format!("its kernel does not take heads of {head_dim} values"))
                 }
-                // Portable forms bake their shapes into their launches.
+                // The portable backend bakes shapes into its launches.
                 Operation::Graphs if Operation::IN_GRAPHS.iter().any(|used| self.replaced().contains_key(used)) => {
-                    Some("decoding uses a portable form".into())
+                    Some("decoding uses the portable backend".into())
                 }
                 _ => {
                     reference_checks::check(&self, operation, precision, head_dim).err().map(|error| error.to_string())
@@ -74,7 +75,7 @@ impl GpuKernels {
             if let Some(problem) = problem {
                 self.replaced().insert(operation, problem.clone());
                 if let Err(error) = reference_checks::check(&self, operation, precision, head_dim) {
-                    bail!("{operation:?} failed its check ({problem}), and so did its portable form ({error})")
+                    bail!("{operation:?} failed its check ({problem}), and so did the portable backend ({error})")
                 }
             }
         }
@@ -103,6 +104,10 @@ impl Kernels for GpuKernels {
 
     fn device(&self) -> &Device {
         self.driver.device()
+    }
+
+    fn decodes_by_graph(&self) -> bool {
+        !self.replaced().contains_key(&Operation::Graphs)
     }
 
     fn fallbacks(&self) -> BTreeMap<Operation, String> {
@@ -145,35 +150,49 @@ impl Kernels for GpuKernels {
         self.each_value("add", onto.elem_count(), arguments![&onto, x, x.elem_count()]).map(|()| onto)
     }
 
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor> {
-        unless_portable!(self, RmsNorm, rms_norm(x, weight, epsilon));
+    fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor> {
+        unless_portable!(self, Add, scale(x, factor));
+        self.each_value("scale", x.elem_count(), arguments![&x, factor]).map(|()| x)
+    }
+
+    fn split(&self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
+        unless_portable!(self, Add, split(x, widths));
+        let part = |(index, &width): (usize, &usize)| {
+            let (part, start): (_, usize) = (self.floats((x.dim(0)?, width))?, widths[..index].iter().sum());
+            self.each_value("columns", part.elem_count(), arguments![x, x.dim(1)?, start, &part, width]).map(|()| part)
+        };
+        widths.iter().enumerate().map(part).collect()
+    }
+
+    fn rms_norm(&self, x: &Tensor, norm @ RmsNorm { weight, offset, epsilon }: RmsNorm) -> Result<Tensor> {
+        unless_portable!(self, RmsNorm, rms_norm(x, norm));
         let (y, width) = (self.floats(x.shape())?, weight.elem_count());
-        self.each_row("rms_norm", x.elem_count() / width, arguments![x, weight, width, epsilon, &y]).map(|()| y)
+        self.each_row("rms_norm", x.elem_count() / width, arguments![x, weight, offset, width, epsilon, &y]).map(|()| y)
     }
 
-    fn rms_norm_backward(&self, x: &Tensor, weight: &Tensor, epsilon: f32, dy: Tensor) -> Result<Tensor> {
-        unless_portable!(self, RmsNorm, rms_norm_backward(x, weight, epsilon, dy));
-        let width = weight.elem_count();
-        self.each_row("rms_norm_backward", x.elem_count() / width, arguments![x, weight, width, epsilon, &dy])?;
-        Ok(dy)
+    fn rms_norm_backward(&self, x: &Tensor, norm: RmsNorm, dy: Tensor) -> Result<Tensor> {
+        unless_portable!(self, RmsNorm, rms_norm_backward(x, norm, dy));
+        let width = norm.weight.elem_count();
+        let arguments = arguments![x, norm.weight, norm.offset, width, norm.epsilon, &dy];
+        self.each_row("rms_norm_backward", x.elem_count() / width, arguments).map(|()| dy)
     }
 
-    fn rope(&self, x: Tensor, rotation: &Rotation, inverse: bool) -> Result<Tensor> {
+    fn rope(&self, x: Tensor, rotation @ Rotation { cos, sin, head_dim }: &Rotation, inverse: bool) -> Result<Tensor> {
         unless_portable!(self, Rope, rope(x, rotation, inverse));
-        let (half, direction) = (rotation.cos.dim(1)?, if inverse { -1f32 } else { 1.0 });
-        let arguments = arguments![&x, &rotation.cos, &rotation.sin, half, x.dim(1)? / half / 2, direction];
-        self.each_value("rope", x.elem_count() / 2, arguments).map(|()| x)
+        let (half, direction) = (cos.dim(1)?, if inverse { -1f32 } else { 1.0 });
+        let arguments = arguments![&x, cos, sin, half, *head_dim, x.dim(1)? / head_dim, direction];
+        self.each_value("rope", x.elem_count() / head_dim * half, arguments).map(|()| x)
     }
 
-    fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        unless_portable!(self, Swiglu, swiglu(gate, up));
+    fn glu(&self, kind: Gate, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        unless_portable!(self, Glu, glu(kind, gate, up));
         let y = self.floats(gate.shape())?;
-        self.each_value("swiglu", y.elem_count(), arguments![gate, up, &y]).map(|()| y)
+        self.each_value("glu", y.elem_count(), arguments![kind as usize, gate, up, &y]).map(|()| y)
     }
 
-    fn swiglu_backward(&self, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
-        unless_portable!(self, Swiglu, swiglu_backward(gate, up, dy));
-        self.each_value("swiglu_backward", dy.elem_count(), arguments![&gate, &up, dy]).map(|()| (gate, up))
+    fn glu_backward(&self, kind: Gate, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+        unless_portable!(self, Glu, glu_backward(kind, gate, up, dy));
+        self.each_value("glu_backward", dy.elem_count(), arguments![kind as usize, &gate, &up, dy]).map(|()| (gate, up))
     }
 
     fn dropout_mask(&self, rows: &[Seed], width: usize, probability: f64) -> Result<Tensor> {
@@ -185,9 +204,9 @@ impl Kernels for GpuKernels {
         Ok(mask)
     }
 
-    fn spans(&self, segments: &[Segment]) -> Result<Option<Tensor>> {
-        unless_portable!(self, Attention, spans(segments));
-        self.upload(attention::spans(segments))?.reshape(((), 4)).map(Some)
+    fn spans(&self, segments: &[Segment], window: Option<usize>) -> Result<Option<Tensor>> {
+        unless_portable!(self, Attention, spans(segments, window));
+        self.upload(attention::spans(segments, window))?.reshape(((), 4)).map(Some)
     }
 
     fn store(&self, cache: &Tensor, rows: &Tensor, segments: &[Segment], spans: Option<&Tensor>) -> Result<()> {
@@ -207,6 +226,9 @@ impl Kernels for GpuKernels {
 
     fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
         unless_portable!(self, Logprobs, token_stats(logits, tokens, temperature));
+        if let Some(token) = tokens.iter().find(|&&token| logits.dim(1).is_ok_and(|vocab| token as usize >= vocab)) {
+            bail!("the vocabulary has no token {token}")
+        }
         let (ids, stats) = (self.upload(tokens.iter().copied())?, self.floats(3 * tokens.len())?);
         self.each_row("token_stats", tokens.len(), arguments![logits, logits.dim(1)?, &ids, temperature, &stats])?;
         let row = |(&token, &[logprob, entropy, logsumexp]): (&u32, &[f32; 3])| TokenStats {
@@ -222,30 +244,37 @@ impl Kernels for GpuKernels {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[TokenGrads],
+        grads: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
-        unless_portable!(self, Logprobs, logits_backward(logits, stats, slopes, temperature));
+        unless_portable!(self, Logprobs, logits_backward(logits, stats, grads, temperature));
         let ids = self.upload(stats.iter().map(|row| row.token))?;
         let rows = self.upload(
-            stats
-                .iter()
-                .zip(slopes)
-                .flat_map(|(row, slopes)| [row.logsumexp, row.entropy, slopes.logprob, slopes.entropy]),
+            stats.iter().zip(grads).flat_map(|(row, grads)| [row.logsumexp, row.entropy, grads.logprob, grads.entropy]),
         )?;
         let arguments = arguments![&logits, logits.dim(1)?, &ids, &rows, temperature];
         self.each_value("logits_backward", logits.elem_count(), arguments).map(|()| logits)
     }
 
-    fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>> {
-        unless_portable!(self, Sampling, sample(logits, rule, draws));
+    fn sample(
+        &self,
+        logits: &Tensor,
+        penalized: Option<&Tensor>,
+        rule: &Sampling,
+        draws: &[Draws],
+    ) -> Result<Vec<TokenStats>> {
+        unless_portable!(self, Sampling, sample(logits, penalized, rule, draws));
+        let (plain, logits) = (repeat_rows(logits, draws)?, &repeat_rows(penalized.unwrap_or(logits), draws)?);
         let (&Sampling { temperature, top_k, top_p, min_p, stop_tokens }, (rows, vocab)) = (rule, logits.dims2()?);
         let stops = (!stop_tokens.is_empty()).then(|| self.upload(stop_tokens.iter().copied())).transpose()?;
-        let draws = self.upload(draws.iter().flat_map(|draw| [draw.uniform, draw.may_stop.into()]))?;
+        let draws = self.upload(
+            draws.iter().flat_map(|row| row.uniforms.iter().flat_map(|uniform| [*uniform, row.may_stop.into()])),
+        )?;
         let (scratch, chosen) = (self.floats(logits.shape())?, self.driver.empty(rows.into(), DType::U32)?);
         let mut arguments = arguments![logits, vocab, &draws, stops.as_ref(), stop_tokens.len(), temperature];
         arguments.extend(arguments![top_k.min(vocab), top_p as f32, min_p, &scratch, &chosen]);
-        self.each_row("sample", rows, arguments).and_then(|()| chosen.to_vec1())
+        self.each_row("sample", rows, arguments)?;
+        self.token_stats(&plain, &chosen.to_vec1()?, rule.logprob_temperature())
     }
 
     fn sum_of_squares(&self, x: &Tensor) -> Result<f64> {

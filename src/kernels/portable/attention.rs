@@ -24,10 +24,6 @@ fn join_heads(x: &Tensor, rows: usize) -> Result<Tensor> {
     x.reshape((x.dim(0)?, rows, ()))?.transpose(0, 1)?.reshape((rows, ()))
 }
 
-fn scale(input: &Attention) -> f64 {
-    (input.head_dim as f64).powf(-0.5)
-}
-
 fn score(input: &Attention, segment: &Segment, first_row: usize) -> Result<Scored> {
     let kv_heads = input.own.keys.dim(1)? / input.head_dim;
     let visible = |part: fn(&Kv) -> &Tensor| {
@@ -38,13 +34,17 @@ fn score(input: &Attention, segment: &Segment, first_row: usize) -> Result<Score
         split_heads(&rows, kv_heads, input.head_dim)
     };
     let (keys, values) = (visible(|kv| &kv.keys)?, visible(|kv| &kv.values)?);
-    let queries = (input.queries.narrow(0, first_row, segment.queries)? * scale(input))?;
+    let queries = (input.queries.narrow(0, first_row, segment.queries)? * f64::from(input.scale))?;
     let queries = split_heads(&queries, kv_heads, input.head_dim)?;
 
     let (rows, cols) = (queries.dim(1)?, keys.dim(1)?);
     let (group, earlier) = (rows / segment.queries, cols - segment.queries);
     let last_seen = Tensor::from_iter((0..rows).map(|row| (earlier + row / group) as u32), queries.device())?;
-    let is_seen = Tensor::arange(0, cols as u32, queries.device())?.broadcast_le(&last_seen.unsqueeze(1)?)?;
+    let (positions, last_seen) = (Tensor::arange(0, cols as u32, queries.device())?, last_seen.unsqueeze(1)?);
+    let window = input.window.map_or(cols, |window| window.min(cols));
+    let is_recent =
+        Tensor::arange(window as u32, (window + cols) as u32, queries.device())?.broadcast_gt(&last_seen)?;
+    let is_seen = (positions.broadcast_le(&last_seen)? * is_recent)?;
     let mask = is_seen.to_dtype(queries.dtype())?.log()?;
     let scores = queries.matmul(&keys.t()?)?.broadcast_add(&mask)?;
     let logsumexp = scores.log_sum_exp(D::Minus1)?.unsqueeze(2)?;
@@ -83,7 +83,7 @@ pub fn backward(input: &Attention, dy: &Tensor) -> Result<AttentionGrads> {
         let d_weights = dy.matmul(&scored.values.t()?)?;
         let mean = (&d_weights * &scored.weights)?.sum_keepdim(2)?;
         let d_scores = (d_weights.broadcast_sub(&mean)? * &scored.weights)?;
-        queries.push((join_heads(&d_scores.matmul(&scored.keys)?, segment.queries)? * scale(input))?);
+        queries.push((join_heads(&d_scores.matmul(&scored.keys)?, segment.queries)? * f64::from(input.scale))?);
 
         let shared = segment.prefix.len();
         let scatter = |part: fn(&Kv) -> &Tensor, gradient: Tensor| {

@@ -1,15 +1,16 @@
-//! Every operation in plain candle tensor operations: the reference that fast forms are tested against.
+//! Every operation in plain candle tensor operations: the reference that fast backends are tested against.
 
 pub mod attention;
 pub mod dropout;
 pub mod moments_8bit;
+pub mod recurrent;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use super::device_weight::DeviceWeight;
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, Draw, Frozen, Kernels, Precision, Rotation, Sampling, Stored,
-    TokenGrads, TokenStats, sampling,
+    AdamStep, Attended, Attention, AttentionGrads, Draws, Frozen, Gate, Kernels, Precision, RmsNorm, Rotation,
+    Sampling, Stored, TokenGrads, TokenStats, sampling,
 };
 
 #[derive(Clone)]
@@ -68,6 +69,18 @@ fn normalized(x: &Tensor, width: usize, epsilon: f32) -> Result<(Tensor, Tensor)
     Ok((x.broadcast_mul(&factor)?, factor))
 }
 
+/// The gate's activation, and its derivative.
+fn activate(kind: Gate, gate: &Tensor) -> Result<(Tensor, Tensor)> {
+    let [linear, cubic] = if kind == Gate::Gelu { Gate::GELU.map(f64::from) } else { [1.0, 0.0] };
+    let sigmoid = candle_nn::ops::sigmoid(&(gate * gate.sqr()?.affine(cubic, linear)?)?)?;
+    let derivative = ((&sigmoid * (1.0 - &sigmoid)?)? * gate.sqr()?.affine(3.0 * cubic, linear)?)?;
+    if kind == Gate::Sigmoid {
+        Ok((sigmoid, derivative))
+    } else {
+        Ok(((gate * &sigmoid)?, (sigmoid + (gate * derivative)?)?))
+    }
+}
+
 fn column<T: candle_core::WithDType>(values: impl Iterator<Item = T>, like: &Tensor) -> Result<Tensor> {
     Tensor::from_iter(values, like.device())?.unsqueeze(1)
 }
@@ -95,13 +108,22 @@ impl Kernels for Portable {
         onto.broadcast_add(x)
     }
 
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32) -> Result<Tensor> {
-        normalized(x, weight.elem_count(), epsilon)?.0.broadcast_mul(weight)?.reshape(x.shape())
+    fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor> {
+        x * f64::from(factor)
     }
 
-    fn rms_norm_backward(&self, x: &Tensor, weight: &Tensor, epsilon: f32, dy: Tensor) -> Result<Tensor> {
+    fn rms_norm(&self, x: &Tensor, RmsNorm { weight, offset, epsilon }: RmsNorm) -> Result<Tensor> {
+        normalized(x, weight.elem_count(), epsilon)?.0.broadcast_mul(&(weight + f64::from(offset))?)?.reshape(x.shape())
+    }
+
+    fn rms_norm_backward(
+        &self,
+        x: &Tensor,
+        RmsNorm { weight, offset, epsilon }: RmsNorm,
+        dy: Tensor,
+    ) -> Result<Tensor> {
         let (unit, factor) = normalized(x, weight.elem_count(), epsilon)?;
-        let d_unit = dy.reshape(unit.shape())?.broadcast_mul(weight)?;
+        let d_unit = dy.reshape(unit.shape())?.broadcast_mul(&(weight + f64::from(offset))?)?;
         let along = unit.broadcast_mul(&(&d_unit * &unit)?.mean_keepdim(1)?)?;
         (d_unit - along)?.broadcast_mul(&factor)?.reshape(x.shape())
     }
@@ -110,22 +132,25 @@ impl Kernels for Portable {
         let (rows, half) = rotation.cos.dims2()?;
         let cos = rotation.cos.unsqueeze(1)?;
         let sin = rotation.sin.affine(if inverse { -1.0 } else { 1.0 }, 0.0)?.unsqueeze(1)?;
-        let heads = x.reshape((rows, (), 2 * half))?;
+        let heads = x.reshape((rows, (), rotation.head_dim))?;
         let (a, b) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
         let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
         let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-        Tensor::cat(&[first, second], 2)?.reshape(x.shape())
+        let rest = (2 * half < rotation.head_dim).then(|| heads.narrow(2, 2 * half, rotation.head_dim - 2 * half));
+        Tensor::cat(&Vec::from_iter([first, second].into_iter().chain(rest.transpose()?)), 2)?.reshape(x.shape())
     }
 
-    fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        gate.silu()? * up
+    fn glu(&self, kind: Gate, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        match kind {
+            Gate::Silu => gate.silu()? * up,
+            Gate::Gelu => gate.gelu()? * up,
+            Gate::Sigmoid => candle_nn::ops::sigmoid(gate)? * up,
+        }
     }
 
-    fn swiglu_backward(&self, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
-        let sigmoid = candle_nn::ops::sigmoid(&gate)?;
-        let silu = (&gate * &sigmoid)?;
-        let slope = (&sigmoid + (&silu * (1.0 - &sigmoid)?)?)?;
-        Ok((((dy * up)? * slope)?, (dy * silu)?))
+    fn glu_backward(&self, kind: Gate, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (activated, derivative) = activate(kind, &gate)?;
+        Ok((((dy * up)? * derivative)?, (dy * activated)?))
     }
 
     fn attention(&self, input: &Attention) -> Result<Attended> {
@@ -156,25 +181,34 @@ impl Kernels for Portable {
         &self,
         logits: Tensor,
         stats: &[TokenStats],
-        slopes: &[TokenGrads],
+        grads: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
-        let by_logprob = column(slopes.iter().map(|slopes| slopes.logprob / temperature), &logits)?;
+        let by_logprob = column(grads.iter().map(|grads| grads.logprob / temperature), &logits)?;
         let logsumexp = column(stats.iter().map(|row| row.logsumexp), &logits)?;
         let tokens = column(stats.iter().map(|row| row.token), &logits)?;
         let logprobs = (logits / f64::from(temperature))?.broadcast_sub(&logsumexp)?;
         let mut factors = by_logprob.clone();
-        if slopes.iter().any(|slopes| slopes.entropy != 0.0) {
-            let by_entropy = column(slopes.iter().map(|slopes| slopes.entropy / temperature), &logprobs)?;
+        if grads.iter().any(|grads| grads.entropy != 0.0) {
+            let by_entropy = column(grads.iter().map(|grads| grads.entropy / temperature), &logprobs)?;
             let entropies = column(stats.iter().map(|row| row.entropy), &logprobs)?;
             factors = logprobs.broadcast_add(&entropies)?.broadcast_mul(&by_entropy)?.broadcast_add(&factors)?;
         }
         logprobs.exp()?.broadcast_mul(&factors.neg()?)?.scatter_add(&tokens, &by_logprob, 1)
     }
 
-    fn sample(&self, logits: &Tensor, rule: &Sampling, draws: &[Draw]) -> Result<Vec<u32>> {
-        let rows: Vec<Vec<f32>> = logits.to_vec2()?;
-        Ok(rows.iter().zip(draws).map(|(row, draw)| sampling::choose(row, rule, *draw, f32::exp)).collect())
+    fn sample(
+        &self,
+        logits: &Tensor,
+        penalized: Option<&Tensor>,
+        rule: &Sampling,
+        draws: &[Draws],
+    ) -> Result<Vec<TokenStats>> {
+        let rows: Vec<Vec<f32>> = penalized.unwrap_or(logits).to_vec2()?;
+        let tokens = Vec::from_iter(
+            rows.iter().zip(draws).flat_map(|(row, draws)| sampling::choose(row, rule, draws, f32::exp)),
+        );
+        self.token_stats(&sampling::repeat_rows(logits, draws)?, &tokens, rule.logprob_temperature())
     }
 
     fn sum_of_squares(&self, x: &Tensor) -> Result<f64> {

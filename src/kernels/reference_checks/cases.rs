@@ -3,9 +3,11 @@
 use candle_core::{Result, Tensor};
 
 use crate::kernels::{
-    AdamStep, Attention, Draw, Kernels, Kv, LowRank, Moments8bit, Precision, Projection, Rotation, Sampling, Segment,
-    Stored, TokenGrads, Weight,
+    AdamStep, Attention, Draws, Gate, Kernels, Kv, LowRank, Moments8bit, Precision, Projection, RmsNorm, Rotation,
+    Sampling, Segment, Stored, TokenGrads, Weight,
 };
+#[cfg(test)]
+use crate::kernels::{CausalConv, DeltaHeads, DeltaRule, Run};
 use crate::math::seed::Seed;
 
 pub type Results = Result<Vec<Tensor>>;
@@ -29,7 +31,7 @@ const STEP: AdamStep = AdamStep {
     root_correction: 2.0,
 };
 
-/// Runs the cases on one form.
+/// Runs the cases on one backend.
 #[derive(Clone, Copy)]
 pub struct On<'a>(pub &'a dyn Kernels);
 
@@ -109,28 +111,42 @@ impl On<'_> {
 
     pub fn add(self, rows: Rows) -> Results {
         let one = self.rows(1, (1, rows.1, rows.2))?.squeeze(0)?;
-        Ok(vec![self.0.add(self.rows(2, rows)?, &self.rows(3, rows)?)?, self.0.add(self.rows(2, rows)?, &one)?])
+        let mut results = self.0.split(&self.rows(4, rows)?, &[2, 1, rows.1 * rows.2 - 3])?;
+        results.push(self.0.join(&[&results[2], &results[0]])?);
+        results
+            .extend([self.0.add(self.rows(2, rows)?, &self.rows(3, rows)?)?, self.0.add(self.rows(2, rows)?, &one)?]);
+        results.push(self.0.scale(self.rows(2, rows)?, 0.3)?);
+        Ok(results)
     }
 
     pub fn rms_norm(self, rows: Rows) -> Results {
         let (x, mut results) = (self.rows(2, rows)?, Vec::new());
-        for width in [rows.1 * rows.2, rows.2] {
+        for (width, offset) in [(rows.1 * rows.2, 0.0), (rows.2, 1.0)] {
             let weight = self.random(1, 1, width)?.squeeze(0)?;
-            results.push(self.0.rms_norm(&x, &weight, 0.1)?);
-            results.push(self.0.rms_norm_backward(&x, &weight, 0.1, self.rows(3, rows)?)?);
+            let norm = RmsNorm { weight: &weight, offset, epsilon: 0.1 };
+            results.push(self.0.rms_norm(&x, norm)?);
+            results.push(self.0.rms_norm_backward(&x, norm, self.rows(3, rows)?)?);
         }
         Ok(results)
     }
 
     pub fn rope(self, rows: Rows) -> Results {
-        let rotation = Rotation { cos: self.random(1, rows.0, rows.2 / 2)?, sin: self.random(2, rows.0, rows.2 / 2)? };
-        [false, true].into_iter().map(|inverse| self.0.rope(self.rows(3, rows)?, &rotation, inverse)).collect()
+        let rotate = |(pairs, inverse)| {
+            let (cos, sin) = (self.random(1, rows.0, pairs)?, self.random(2, rows.0, pairs)?);
+            self.0.rope(self.rows(3, rows)?, &Rotation { cos, sin, head_dim: rows.2 }, inverse)
+        };
+        [(rows.2 / 2, false), (rows.2 / 2, true), (rows.2 / 3, false)].into_iter().map(rotate).collect()
     }
 
-    pub fn swiglu(self, rows: Rows) -> Results {
-        let x = |seed| self.rows(seed, rows);
-        let (d_gate, d_up) = self.0.swiglu_backward((x(1)? * 20.0)?, x(2)?, &x(3)?)?;
-        Ok(vec![self.0.swiglu(&(x(1)? * 60.0)?, &x(2)?)?, d_gate, d_up])
+    pub fn glu(self, rows: Rows) -> Results {
+        let (x, mut results) = (|seed| self.rows(seed, rows), Vec::new());
+        for kind in [Gate::Silu, Gate::Gelu, Gate::Sigmoid] {
+            for size in [2f64, 60.0] {
+                let (d_gate, d_up) = self.0.glu_backward(kind, (x(1)? * size.min(20.0))?, x(2)?, &x(3)?)?;
+                results.extend([self.0.glu(kind, &(x(1)? * size)?, &x(2)?)?, d_gate, d_up]);
+            }
+        }
+        Ok(results)
     }
 
     pub fn dropout(self, (rows, heads, head_dim): Rows) -> Results {
@@ -139,14 +155,44 @@ impl On<'_> {
     }
 
     #[cfg(test)]
-    pub fn shelves(self, rows: Rows) -> Results {
-        let (x, narrow) = (self.rows(1, rows)?, self.random(2, rows.0, 3)?);
-        let fetch = |dtype| {
-            let shelves = [self.0.stow(&[&x, &narrow], dtype)?, self.0.stow(&[&narrow, &x], dtype)?];
-            let picks = Vec::from_iter((0..19).map(|pick| (&shelves[pick % 2], 7 * pick % rows.0)));
-            self.0.fetch(&picks, 2..rows.1 * rows.2 + 2)
+    pub fn saved_rows(self, rows: Rows) -> Results {
+        let gather = |saved: [Tensor; 2]| {
+            self.0.gather(&Vec::from_iter((0..19).map(|pick| (&saved[pick % 2], 7 * pick % rows.0))))
         };
-        [candle_core::DType::F32, candle_core::DType::BF16].into_iter().map(fetch).collect()
+        let exact = [self.rows(1, rows)?, self.rows(2, rows)?];
+        Ok(vec![gather([self.0.to_bf16(&exact[0])?, self.0.to_bf16(&exact[1])?])?, gather(exact)?])
+    }
+
+    /// Runs that start anew, fork from one slot, go on in place and keep several states. Then those that have gradients.
+    #[cfg(test)]
+    pub fn recurrent(self, heads: DeltaHeads, taps: usize) -> Results {
+        let run = |tokens, from, to: &[usize]| Run { tokens, from, to: to.to_vec() };
+        let training = [run(40, None, &[1]), run(1, Some(0), &[]), run(9, Some(0), &[2]), run(2, Some(0), &[3])];
+        let decoding = [run(1, Some(1), &[1]), run(3, Some(2), &[2, 3, 4]), run(48, None, &[0])];
+        let (rows, channels, mut results) = (52, heads.widths().iter().sum(), Vec::new());
+        let (x, weight) = (self.random(1, rows, channels)?, self.random(2, channels, taps)?.unsqueeze(1)?);
+        let log_decay = (self.random(3, rows, heads.value_heads)?.sqr()? * -0.3)?;
+        let beta = (self.random(4, rows, heads.value_heads)?.abs()? * 0.5)?;
+        let states = |seed| {
+            Ok::<_, candle_core::Error>([
+                self.random(seed, 5, (taps - 1) * channels)?,
+                self.random(seed, 5, heads.state_width())?,
+            ])
+        };
+        let ([conv_states, rule_states], [d_conv_states, d_rule_states]) = (states(5)?, states(6)?);
+        let conv = |runs| CausalConv { x: &x, weight: &weight, states: &conv_states, runs };
+        let rule = |runs| DeltaRule { qkv: &x, log_decay: &log_decay, beta: &beta, states: &rule_states, runs, heads };
+        results.extend(self.0.causal_conv_backward(
+            &conv(&training),
+            &self.random(7, rows, channels)?,
+            &d_conv_states,
+        )?);
+        let dy = self.random(8, rows, heads.widths()[2])?;
+        results.extend(self.0.delta_rule_backward(&rule(&training), &dy, &d_rule_states)?);
+        for runs in [&training[..], &decoding] {
+            results.extend([self.0.causal_conv(&conv(runs))?, self.0.delta_rule(&rule(runs))?]);
+        }
+        Ok([results, vec![conv_states, rule_states, d_conv_states, d_rule_states]].concat())
     }
 
     pub fn sum_of_squares(self, rows: Rows) -> Results {
@@ -177,21 +223,23 @@ impl On<'_> {
         let logits = (self.random(1, 4, vocab)? * 6.0)?;
         let stats = self.0.token_stats(&logits, &[0, vocab as u32 - 1, 7, vocab as u32 / 2], 0.8)?;
         let figures = self.scalars(stats.iter().flat_map(|row| [row.logprob, row.entropy, row.logsumexp]))?;
-        let slopes = [(1.0, 0.0), (-0.5, 0.7), (0.0, -1.0), (2.0, 0.0)]
+        let grads = [(1.0, 0.0), (-0.5, 0.7), (0.0, -1.0), (2.0, 0.0)]
             .map(|(logprob, entropy)| TokenGrads { logprob, entropy });
-        Ok(vec![figures, self.0.logits_backward(logits, &stats, &slopes, 0.8)?])
+        Ok(vec![figures, self.0.logits_backward(logits, &stats, &grads, 0.8)?])
     }
 
     pub fn sampling(self, vocab: usize) -> Results {
         let (logits, stop_tokens) = ((self.random(1, 4, vocab)? * 2.0)?, Vec::from_iter(0..vocab as u32 / 2));
-        let draws = [0.1, 0.4, 0.6, 0.95].map(|uniform| Draw { uniform, may_stop: uniform > 0.5 });
+        let draws = [&[0.1][..], &[0.4, 0.8], &[0.6], &[0.95]]
+            .map(|all| Draws { uniforms: all.to_vec(), may_stop: all[0] > 0.5 });
         let pick = |(temperature, top_k, top_p, min_p)| {
             let tokens = self.0.sample(
                 &logits,
+                None,
                 &Sampling { temperature, top_k, top_p, min_p, stop_tokens: &stop_tokens },
                 &draws,
             )?;
-            self.scalars(tokens.iter().map(|&token| token as f32))
+            self.scalars(tokens.iter().flat_map(|drawn| [drawn.token as f32, drawn.logprob]))
         };
         [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.8, 5, 1.0, 0.0), (0.8, vocab / 5, 0.9, 0.0), (1.0, 0, 1.0, 0.3)]
             .into_iter()
@@ -204,6 +252,7 @@ impl On<'_> {
         self,
         (heads, kv_heads, head_dim): Heads,
         sequences: &[(usize, std::ops::Range<usize>)],
+        window: Option<usize>,
     ) -> Results {
         let mut rows = 0;
         let segments = Vec::from_iter(sequences.iter().cloned().map(|(queries, prefix)| {
@@ -211,9 +260,18 @@ impl On<'_> {
             Segment { queries, own: rows - queries..rows, prefix }
         }));
         let (own, prefix) = (self.kv(1, (rows, kv_heads, head_dim))?, self.kv(3, (75, kv_heads, head_dim))?);
-        let (queries, spans) = (self.rows(5, (rows, heads, head_dim))?, self.0.spans(&segments)?);
+        let (queries, spans) = (self.rows(5, (rows, heads, head_dim))?, self.0.spans(&segments, window)?);
         let (spans, segments) = (spans.as_ref(), &segments);
-        let input = Attention { queries: &queries, own: &own, prefix: Some(&prefix), segments, spans, head_dim };
+        let input = Attention {
+            queries: &queries,
+            own: &own,
+            prefix: Some(&prefix),
+            segments,
+            spans,
+            head_dim,
+            scale: 0.9 / (head_dim as f32).sqrt(),
+            window,
+        };
         let attended = self.0.attention(&input)?;
         let grads = self.0.attention_backward(&input, &attended, &self.rows(6, (rows, heads, head_dim))?)?;
         let of_keys = [grads.own].into_iter().chain(grads.prefix).flat_map(|kv| [kv.keys, kv.values]);
@@ -221,15 +279,30 @@ impl On<'_> {
     }
 
     /// `decoding` rows of one query each, and then a piece of a prompt if `prefill` is not 0.
-    pub fn cached_attention(self, (heads, kv_heads, head_dim): Heads, decoding: usize, prefill: usize) -> Results {
+    pub fn cached_attention(
+        self,
+        (heads, kv_heads, head_dim): Heads,
+        decoding: usize,
+        prefill: usize,
+        window: Option<usize>,
+    ) -> Results {
         let row =
             |row| Segment { queries: 1, own: 100 + row * 20..101 + row * 27, prefix: row / 9 * 80..80 + row / 9 * 5 };
         let piece = (prefill > 0).then_some(Segment { queries: prefill, own: 5..100, prefix: 0..0 });
         let (segments, rows) = (Vec::from_iter((0..decoding).map(row).chain(piece)), decoding + prefill);
-        let (cache, spans) = (self.kv(1, (101 + 27 * decoding, kv_heads, head_dim))?, self.0.spans(&segments)?);
+        let (cache, spans) = (self.kv(1, (101 + 27 * decoding, kv_heads, head_dim))?, self.0.spans(&segments, window)?);
         let (queries, spans, segments) = (self.rows(3, (rows, heads, head_dim))?, spans.as_ref(), &segments);
         self.0.store(&cache.keys, &self.rows(4, (rows, kv_heads, head_dim))?, segments, spans)?;
-        let input = Attention { queries: &queries, own: &cache, prefix: Some(&cache), segments, spans, head_dim };
+        let input = Attention {
+            queries: &queries,
+            own: &cache,
+            prefix: Some(&cache),
+            segments,
+            spans,
+            head_dim,
+            scale: 0.9 / (head_dim as f32).sqrt(),
+            window,
+        };
         Ok(vec![self.0.attention(&input)?.output, cache.keys])
     }
 
@@ -237,7 +310,7 @@ impl On<'_> {
     pub fn graph(self, precision: Precision) -> Results {
         let stored = Stored::from_f32(24, 64, &Seed::new(1).spread(24 * 64, 2.0)).to_nf4(true);
         let (weight, x, low) = (self.0.freeze(stored, precision)?, self.random(2, 3, 64)?, self.random(3, 64, 24)?);
-        let compute = || self.0.swiglu(&weight.forward(&x)?, &self.0.scaled_matmul(&x, &low, 0.5)?);
+        let compute = || self.0.glu(Gate::Silu, &weight.forward(&x)?, &self.0.scaled_matmul(&x, &low, 0.5)?);
         let result = compute()?;
         let graph = self.0.record(&compute, &result)?;
         let replay = |seed| {

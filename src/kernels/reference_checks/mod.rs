@@ -1,4 +1,4 @@
-//! Compares fast kernels with their portable twins on the CPU: briefly at start-up, and thoroughly in tests.
+//! Compares fast kernels with the portable reference on the CPU: briefly at start-up, and thoroughly in tests.
 
 mod cases;
 
@@ -24,7 +24,7 @@ pub enum Operation {
     Projections,
     RmsNorm,
     Rope,
-    Swiglu,
+    Glu,
     Attention,
     Dropout,
     Logprobs,
@@ -45,7 +45,7 @@ impl Operation {
         Self::Projections,
         Self::RmsNorm,
         Self::Rope,
-        Self::Swiglu,
+        Self::Glu,
         Self::Attention,
         Self::Dropout,
         Self::Logprobs,
@@ -74,11 +74,12 @@ pub fn check(kernels: &dyn Kernels, operation: Operation, precision: Precision, 
         Operation::Projections => on.projections([35, 192, 70, 18], precision, Stored::to_bf16),
         Operation::RmsNorm => on.rms_norm(rows),
         Operation::Rope => on.rope(rows),
-        Operation::Swiglu => on.swiglu(rows),
-        Operation::Attention => {
-            Ok([on.attention(heads, &[(2, 0..40), (33, 0..40), (3, 40..41)])?, on.cached_attention(heads, 2, 0)?]
-                .concat())
-        }
+        Operation::Glu => on.glu(rows),
+        Operation::Attention => Ok([
+            on.attention(heads, &[(2, 0..40), (33, 0..40), (3, 40..41)], Some(50))?,
+            on.cached_attention(heads, 2, 0, None)?,
+        ]
+        .concat()),
         Operation::Dropout => on.dropout(rows),
         Operation::Logprobs => on.logprobs(600),
         Operation::Sampling => on.sampling(600),
@@ -95,7 +96,7 @@ fn agree(kernels: &dyn Kernels, case: &dyn Fn(On) -> Results, tolerance: f32) ->
         let size = |x: &Tensor| x.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
         let error = size(&(got.to_device(&Device::Cpu)? - &want)?)? / size(&want)?.max(1e-20);
         if error.is_nan() || error > tolerance {
-            bail!("its result {index} differs from the portable form's by {error:e}")
+            bail!("its result {index} differs from the portable backend's by {error:e}")
         }
     }
     Ok(())

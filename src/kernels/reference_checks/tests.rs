@@ -11,19 +11,19 @@ fn values(results: Results) -> Vec<Vec<f32>> {
     results.unwrap().iter().map(|x| x.flatten_all().unwrap().to_vec1().unwrap()).collect()
 }
 
-/// Every form agrees with the portable one. On the CPU it gives the same bytes on 1, 2 and 7 threads, and on the
+/// Every backend agrees with the portable one. On the CPU it gives the same bytes on 1, 2 and 7 threads, and on the
 /// emulated GPU in either order of a block's threads.
 fn check_in(precision: Precision, what: &str, case: impl Fn(On) -> Results + Sync) {
-    let forms = available().into_iter();
+    let backends = available().into_iter();
     #[cfg(target_arch = "x86_64")]
-    let forms = forms.chain(crate::kernels::cpu::emulated_avx512().map(|cpu| std::sync::Arc::new(cpu) as _));
-    for form in forms.filter(|form| precision != Precision::F16 || form.name() == "portable") {
-        agree(&*form, &case, 2e-5).unwrap_or_else(|error| panic!("{what} on {}: {error}", form.name()));
+    let backends = backends.chain(crate::kernels::cpu::emulated_avx512().map(|cpu| std::sync::Arc::new(cpu) as _));
+    for backend in backends.filter(|backend| precision != Precision::F16 || backend.name() == "portable") {
+        agree(&*backend, &case, 2e-5).unwrap_or_else(|error| panic!("{what} on {}: {error}", backend.name()));
         let [one, two, seven] = [1, 2, 7].map(|threads| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            values(pool.install(|| case(On(&*form))))
+            values(pool.install(|| case(On(&*backend))))
         });
-        assert!(one == two && one == seven, "{what} on {} depends on the thread count", form.name());
+        assert!(one == two && one == seven, "{what} on {} depends on the thread count", backend.name());
     }
     let gpus =
         [false, true].map(|reversed| GpuKernels::unchecked(Emulator { reversed, ..Emulator::default() }).unwrap());
@@ -85,11 +85,11 @@ fn projections_with_all_their_terms() {
 #[test]
 fn row_operations() {
     for rows in [(1, 1, 6), (75, 9, 64), (5, 3, 20)] {
-        check_all("shelves", |on| on.shelves(rows));
+        check_all("saved rows", |on| on.saved_rows(rows));
         check_all("add", |on| on.add(rows));
         check_all("rms_norm", |on| on.rms_norm(rows));
         check_all("rope", |on| on.rope(rows));
-        check_all("swiglu", |on| on.swiglu(rows));
+        check_all("glu", |on| on.glu(rows));
         check_all("dropout", |on| on.dropout(rows));
         check_all("sum_of_squares", |on| on.sum_of_squares(rows));
         check_all("adamw", |on| on.adamw(rows));
@@ -111,16 +111,31 @@ const HEADS: [Heads; 4] = [(9, 3, 64), (2, 2, 20), (7, 1, 32), (4, 2, 128)];
 fn attention_with_shared_prefixes_and_its_gradients() {
     let sequences = [(1, 0..70), (37, 0..70), (2, 0..70), (150, 0..70), (5, 70..71), (1, 0..0), (67, 0..0), (3, 0..70)];
     for heads in HEADS {
-        check_all(&format!("attention with {heads:?}"), |on| on.attention(heads, &sequences));
+        check_all(&format!("attention with {heads:?}"), |on| on.attention(heads, &sequences, None));
+    }
+    for window in [2, 20, 100] {
+        check_all(&format!("attention in a window of {window}"), |on| on.attention(HEADS[1], &sequences, Some(window)));
     }
 }
 
 #[test]
 fn attention_over_a_cache() {
     for heads in HEADS {
-        for (decoding, prefill) in [(13, 30), (3, 0)] {
-            check_all(&format!("cached attention with {heads:?}"), |on| on.cached_attention(heads, decoding, prefill));
+        for (decoding, prefill, window) in [(13, 30, None), (3, 0, None), (13, 30, Some(19))] {
+            check_all(&format!("cached attention with {heads:?}"), |on| {
+                on.cached_attention(heads, decoding, prefill, window)
+            });
         }
+    }
+}
+
+#[test]
+fn recurrent_states_fork_roll_back_and_pass_gradients_on() {
+    for ([key_heads, value_heads, key_dim, value_dim], taps) in
+        [([2, 4, 32, 64], 4), ([3, 3, 40, 7], 2), ([1, 2, 128, 128], 5)]
+    {
+        let heads = crate::kernels::DeltaHeads { key_heads, value_heads, key_dim, value_dim };
+        check_all(&format!("{heads:?}"), |on| on.recurrent(heads, taps));
     }
 }
 
@@ -133,7 +148,7 @@ fn sound_kernels_pass_the_check_at_start() {
 }
 
 #[test]
-fn a_faulty_gpu_kernel_is_found_and_its_portable_form_takes_over() {
+fn a_faulty_gpu_kernel_is_found_and_the_portable_backend_takes_over() {
     use Operation::*;
     let faults: [(_, &[Operation]); 9] = [
         ("convert", &[Products, Graphs]),

@@ -1,6 +1,7 @@
 //! Weights that bitsandbytes has already stored in 4 bits. Their codes and scales are used as they are.
 
 use anyhow::Result;
+use candle_core::{Device, Tensor};
 use serde::Deserialize;
 
 use super::TensorFiles;
@@ -22,6 +23,26 @@ impl TensorFiles {
         self.info(&format!("{name}.{STATE}")).is_some()
     }
 
+    /// Whether it holds a 4-bit weight's scales or settings.
+    pub fn is_part_of_four_bit(&self, name: &str) -> bool {
+        name.split_once(".weight.").is_some_and(|(module, _)| self.is_four_bit(&format!("{module}.weight")))
+    }
+
+    fn state(&self, name: &str) -> Result<State> {
+        let state = serde_json::from_slice(&self.bytes(&format!("{name}.{STATE}"))?);
+        Ok(state.map_err(|error| self.refuse(name, format!("has a damaged quantization state: {error}")))?)
+    }
+
+    /// A tensor of any type as it is stored, on the host. A 4-bit one is widened to f32.
+    pub fn unchanged(&self, name: &str) -> Result<Tensor> {
+        if self.is_four_bit(name) {
+            let shape = self.state(name)?.shape;
+            return Ok(Tensor::from_vec(self.four_bit(name, &shape)?.to_f32(), shape, &Device::Cpu)?);
+        }
+        let (bytes, info) = (self.bytes(name)?, self.info(name).expect("its bytes were found"));
+        Ok(Tensor::from_raw_buffer(&bytes, info.dtype.try_into()?, &info.shape, &Device::Cpu)?)
+    }
+
     pub(super) fn four_bit(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let part = |suffix: &str| format!("{name}.{suffix}");
         let floats = |suffix: &str, count: usize| anyhow::Ok(self.floats(&part(suffix), &[count])?.to_f32());
@@ -30,8 +51,7 @@ impl TensorFiles {
             let same = floats(suffix, ours.len())?.iter().zip(ours).all(|(a, b)| (a - b).abs() < 1e-6);
             anyhow::Ok(demand(same, &format!("has a `{suffix}` that is not the standard one"))?)
         };
-        let state: State = serde_json::from_slice(&self.bytes(&part(STATE))?)
-            .map_err(|error| self.refuse(name, format!("has a damaged quantization state: {error}")))?;
+        let state = self.state(name)?;
         demand(state.shape == shape, &format!("has shape {:?}, where {shape:?} is needed", state.shape))?;
         let (rows, cols, bytes) = (shape[0], shape[shape.len() - 1], self.bytes(name)?);
         demand(

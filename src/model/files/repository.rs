@@ -88,10 +88,14 @@ impl Repository {
 
     /// The fields of a JSON file, without those that are null. A missing file has none.
     pub fn json(&self, file: &str) -> Result<Map<String, Value>, Refusal> {
-        let Some(path) = self.find(file)? else { return Ok(Map::new()) };
-        let mut fields: Map<String, Value> = serde_json::from_str(&read_text(&path)?)
-            .map_err(|error| refusal(format!("{} is not a JSON object: {error}", path.display())))?;
+        let mut fields = self.json_with_nulls(file)?;
         fields.retain(|_, value| !value.is_null());
         Ok(fields)
+    }
+
+    pub fn json_with_nulls(&self, file: &str) -> Result<Map<String, Value>, Refusal> {
+        let Some(path) = self.find(file)? else { return Ok(Map::new()) };
+        serde_json::from_str(&read_text(&path)?)
+            .map_err(|error| refusal(format!("{} is not a JSON object: {error}", path.display())))
     }
 }

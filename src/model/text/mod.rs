@@ -224,6 +224,9 @@ fn frame_of(chat: &ChatTemplate) -> String {
 
 fn declared_stop_tokens(repository: &Repository) -> Result<Vec<u32>, Refusal> {
     let mut config = repository.json("config.json")?;
+    if let Some(Value::Object(text_config)) = config.remove("text_config") {
+        config = text_config.into_iter().chain(config).collect();
+    }
     config.extend(repository.json("generation_config.json")?);
     let ids = match config.remove("eos_token_id") {
         Some(Value::Array(ids)) => ids,

@@ -25,7 +25,7 @@ pub struct Sequence {
 
 pub struct TokenLoss {
     pub loss: f64,
-    pub slope: f64,
+    pub logprob_grad: f64,
     pub kl: f64,
     /// Whether the ratio was clipped from below, and from above.
     pub clipped: [bool; 2],
@@ -36,19 +36,19 @@ pub fn token_loss(token: Token, settings: &Grpo) -> TokenLoss {
     let ratio = sequence.map_or(logprob - old, |sequence| sequence.log_ratio).exp();
     let (low, high) = (1.0 - settings.epsilon, 1.0 + settings.epsilon_high.unwrap_or(settings.epsilon));
     let clipped = [ratio < low && advantage < 0.0, ratio > high && advantage > 0.0];
-    let (policy, policy_slope) = match clipped {
+    let (policy, policy_grad) = match clipped {
         [false, false] => (-ratio * advantage, -ratio * advantage),
         _ => (-ratio.clamp(low, high) * advantage, 0.0),
     };
     // A sequence's ratio moves with each of its tokens, and counts once for each that is covered.
     let weight = f64::from(in_entropy_mask);
-    let (policy, policy_slope) = (policy * weight, policy_slope * sequence.map_or(weight, |whole| whole.kept_share));
+    let (policy, policy_grad) = (policy * weight, policy_grad * sequence.map_or(weight, |whole| whole.kept_share));
     let ratio = (logprob - old).exp();
     let gap = reference.map_or(0.0, |reference| reference - logprob);
     let estimate = gap.exp_m1() - gap;
-    let (kl, kl_slope) =
+    let (kl, kl_grad) =
         if settings.use_bias_correction_kl { (ratio * estimate, -ratio * gap) } else { (estimate, -gap.exp_m1()) };
-    TokenLoss { loss: policy + settings.beta * kl, slope: policy_slope + settings.beta * kl_slope, kl, clipped }
+    TokenLoss { loss: policy + settings.beta * kl, logprob_grad: policy_grad + settings.beta * kl_grad, kl, clipped }
 }
 
 #[cfg(test)]
@@ -62,20 +62,25 @@ mod tests {
     #[test]
     fn the_ratio_is_clipped_only_where_that_is_pessimistic() {
         let settings = Grpo { epsilon_high: Some(0.3), ..Grpo::default() };
-        for (ratio, advantage, loss, slope) in
+        for (ratio, advantage, loss, logprob_grad) in
             [(2f64, 1.0, -1.3, 0.0), (2.0, -1.0, 2.0, 2.0), (0.5, -1.0, 0.8, 0.0), (0.5, 1.0, -0.5, -0.5)]
         {
             let got = token_loss(token(ratio.ln() - 1.0, None, advantage), &settings);
-            assert!((got.loss - loss).abs() < 1e-12 && (got.slope - slope).abs() < 1e-12, "{ratio} {advantage}");
+            assert!(
+                (got.loss - loss).abs() < 1e-12 && (got.logprob_grad - logprob_grad).abs() < 1e-12,
+                "{ratio} {advantage}"
+            );
         }
     }
 
     #[test]
-    fn the_slope_is_the_derivative_of_the_loss() {
+    fn the_gradient_is_the_derivative_of_the_loss() {
         for (use_bias_correction_kl, logprob) in [(true, -1.0), (true, -1.6), (false, -1.0), (false, -0.3)] {
             let settings = Grpo { beta: 0.5, use_bias_correction_kl, ..Grpo::default() };
             let at = |logprob| token_loss(token(logprob, Some(-2.0), 0.7), &settings);
-            assert!(((at(logprob + 1e-6).loss - at(logprob - 1e-6).loss) / 2e-6 - at(logprob).slope).abs() < 1e-7);
+            assert!(
+                ((at(logprob + 1e-6).loss - at(logprob - 1e-6).loss) / 2e-6 - at(logprob).logprob_grad).abs() < 1e-7
+            );
             assert!((at(-1.0).kl - (-1f64).exp()).abs() < 1e-12);
         }
     }

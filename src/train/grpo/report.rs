@@ -1,4 +1,4 @@
-//! The figures that describe a round of episodes, under TRL's names.
+//! The figures that describe a step's episodes, under TRL's names.
 
 use super::advantage::scored;
 use crate::config::Grpo;

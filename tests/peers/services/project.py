@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[3] / "benches"))
-from random_model import Shape, ensure_model
+from random_model import ensure_model, shape
 
 BINARY = str(Path(os.environ["RUNNER_BINARY"]).resolve())
 EXPERIMENT = """
@@ -72,7 +72,7 @@ def summary(run):
 class Project:
     def __init__(self, folder):
         self.folder, self.gate = folder, folder / "closed"
-        ensure_model(Shape("llama", 259, 32, 64, 1, 2, 1, 16), folder / "model")
+        ensure_model(shape("llama", 259, 32, 64, 1, 2, 1), folder / "model")
         tasks = [json.dumps({"id": f"t{n}", "text": f"Fix {n}"}) + "\n" for n in range(30)]
         (folder / "tasks.jsonl").write_text("".join(tasks))
         (folder / "a.toml").write_text(EXPERIMENT)

@@ -10,8 +10,8 @@ use crate::kernels::cpu::tile::{Isa, Right};
 use crate::kernels::cpu::view::{Floats, Out, Scattered, View, fresh, spans};
 use crate::kernels::{Attended, Attention, AttentionGrads, Kv, thread_pool};
 
-/// How a family is cut into tasks. Neither may depend on the thread count.
-const TASKS_PER_FAMILY: usize = 4;
+/// How the bundles that share a prefix are cut into tasks. Neither may depend on the thread count.
+const TASKS_PER_PREFIX: usize = 4;
 const LEAST_BUNDLES_PER_TASK: usize = 4;
 
 /// Gradients of one head's keys and values, each `[rows][head_dim]`.
@@ -57,8 +57,8 @@ pub fn backward(isa: Isa, input: &Attention, attended: &Attended, dy: &Tensor) -
         logsumexp: Floats::of(&attended.logsumexp)?,
         dy: Floats::of(dy)?,
     };
-    let parts = operands.families.iter();
-    let parts = parts.flat_map(|all| all.chunks(all.len().div_ceil(TASKS_PER_FAMILY).max(LEAST_BUNDLES_PER_TASK)));
+    let parts = operands.bundles_by_prefix.iter();
+    let parts = parts.flat_map(|all| all.chunks(all.len().div_ceil(TASKS_PER_PREFIX).max(LEAST_BUNDLES_PER_TASK)));
     // A prompt's later parts see more keys, so they start first.
     let tasks = Vec::from_iter(parts.rev().flat_map(|part| (0..operands.kv_heads).map(move |head| (head, part))));
     let mut partials = Vec::new();

@@ -1,4 +1,4 @@
-//! The forward pass: a running softmax over blocks of keys.
+//! The forward pass: an online softmax over blocks of keys.
 //!
 //! A lane's sums have the same order whichever lanes it is bundled with. So a token's result is the same to the bit in
 //! a prefill, in decoding and in a training pass.
@@ -28,7 +28,7 @@ struct Running {
 
 pub fn forward(isa: Isa, input: &Attention) -> Result<Attended> {
     let operands = Operands::new(isa, input)?;
-    let bundles = operands.families.iter().flatten();
+    let bundles = operands.bundles_by_prefix.iter().flatten();
     let tasks: Vec<_> =
         (0..operands.kv_heads).flat_map(|head| bundles.clone().map(move |bundle| (head, bundle))).collect();
     let (rows, head_dim) = (input.queries.dim(0)?, operands.head_dim);
@@ -143,6 +143,8 @@ fn attend_narrowly(
             let seen =
                 if sight.in_prefix { rows.end } else { (lane as isize - sight.diagonal) as usize / operands.group + 1 };
             scores[seen.clamp(rows.start, rows.end) - rows.start..].fill(f32::NEG_INFINITY);
+            let oldest = sight.oldest.get(lane).map_or(0, |oldest| *oldest as usize);
+            scores[..oldest.clamp(rows.start, rows.end) - rows.start].fill(f32::NEG_INFINITY);
             let top = larger(running.tops[lane], largest(scores));
             let fade = exp(running.tops[lane] - top);
             sums.iter_mut().for_each(|sum| *sum *= fade);

@@ -1,4 +1,4 @@
-//! Blocked attention that never stores its scores.
+//! FlashAttention on the CPU: an online softmax over blocks of keys, which never stores its scores.
 //!
 //! A *lane* is one query head of one token. A *bundle* is a panel's width of consecutive lanes that
 //! share a key head and a prefix, so a group's completions read their prompt together even when
@@ -28,6 +28,8 @@ struct Sight {
     lanes: Range<usize>,
     /// Key `k` is hidden from the lanes before `k * group + diagonal`.
     diagonal: isize,
+    /// With a sliding window, the first key that each lane of the bundle sees.
+    oldest: Vec<i32>,
 }
 
 struct Bundle {
@@ -47,7 +49,7 @@ struct Operands<'a> {
     group: usize,
     scale: f32,
     /// The bundles of each stretch of segments that share a prefix.
-    families: Vec<Vec<Bundle>>,
+    bundles_by_prefix: Vec<Vec<Bundle>>,
 }
 
 impl<'a> Operands<'a> {
@@ -63,8 +65,8 @@ impl<'a> Operands<'a> {
             head_dim: input.head_dim,
             kv_heads: kv_width / input.head_dim,
             group,
-            scale: (input.head_dim as f32).powf(-0.5),
-            families: families(input, group, isa.width),
+            scale: input.scale,
+            bundles_by_prefix: bundles_by_prefix(input, group, isa.width),
         })
     }
 
@@ -101,6 +103,11 @@ impl<'a> Operands<'a> {
     /// Sets the scores that lanes may not see to minus infinity.
     #[inline(always)]
     fn hide<const W: usize>(&self, sight: &Sight, first_key: usize, scores: &mut [[f32; W]]) {
+        for (key, scores) in (first_key as i32..).zip(scores.iter_mut()).filter(|_| !sight.oldest.is_empty()) {
+            for (score, oldest) in scores.iter_mut().zip(&sight.oldest) {
+                *score = if key >= *oldest { *score } else { f32::NEG_INFINITY };
+            }
+        }
         if sight.in_prefix {
             return;
         }
@@ -114,17 +121,18 @@ impl<'a> Operands<'a> {
     }
 }
 
-fn families(input: &Attention, group: usize, width: usize) -> Vec<Vec<Bundle>> {
+fn bundles_by_prefix(input: &Attention, group: usize, width: usize) -> Vec<Vec<Bundle>> {
     let mut first_lane = 0;
-    let families = input.segments.chunk_by(|a, b| a.prefix == b.prefix && !a.prefix.is_empty()).map(|family| {
-        let (start, prefix) = (first_lane, &family[0].prefix);
-        let end = start + group * family.iter().map(|segment| segment.queries).sum::<usize>();
+    let stretches = input.segments.chunk_by(|a, b| a.prefix == b.prefix && !a.prefix.is_empty()).map(|sharing| {
+        let (start, prefix) = (first_lane, &sharing[0].prefix);
+        let end = start + group * sharing.iter().map(|segment| segment.queries).sum::<usize>();
         let open = |lanes: Range<usize>| {
-            let shared = Sight { in_prefix: true, keys: prefix.clone(), lanes: 0..lanes.len(), diagonal: 0 };
+            let shared =
+                Sight { in_prefix: true, keys: prefix.clone(), lanes: 0..lanes.len(), diagonal: 0, oldest: Vec::new() };
             Bundle { lanes, sights: Vec::from_iter((!prefix.is_empty()).then_some(shared)) }
         };
         let mut bundles: Vec<Bundle> = spans(start..end, width).map(open).collect();
-        for segment in family {
+        for segment in sharing {
             let (lanes, first_key) =
                 (first_lane..first_lane + group * segment.queries, segment.own.end - segment.queries);
             for bundle in &mut bundles[(lanes.start - start) / width..(lanes.end - start).div_ceil(width)] {
@@ -134,13 +142,34 @@ fn families(input: &Attention, group: usize, width: usize) -> Vec<Vec<Bundle>> {
                     keys: segment.own.start..first_key + (to - lanes.start).div_ceil(group),
                     lanes: from - bundle.lanes.start..to - bundle.lanes.start,
                     diagonal: lanes.start as isize - bundle.lanes.start as isize - (first_key * group) as isize,
+                    oldest: Vec::new(),
                 });
             }
             first_lane = lanes.end;
         }
+        if input.window.is_some() {
+            let queries = sharing
+                .iter()
+                .flat_map(|segment| (0..segment.queries).map(|query| segment.visible(query, input.window)));
+            let visible = Vec::from_iter(queries);
+            bundles.iter_mut().for_each(|bundle| bundle.slide(|lane| &visible[(lane - start) / group]));
+        }
         bundles
     });
-    families.collect()
+    stretches.collect()
+}
+
+impl Bundle {
+    /// Applies a sliding window. Only whole blocks of keys are dropped, so that a lane's sums keep their order.
+    fn slide<'v>(&mut self, visible: impl Fn(usize) -> &'v [Range<usize>; 2]) {
+        for sight in &mut self.sights {
+            sight.oldest =
+                self.lanes.clone().map(|lane| visible(lane)[usize::from(!sight.in_prefix)].start as i32).collect();
+            let oldest = *sight.oldest[sight.lanes.clone()].iter().min().expect("a sight has lanes") as usize;
+            sight.keys.start += (oldest - sight.keys.start) / KEY_BLOCK * KEY_BLOCK;
+        }
+        self.sights.retain(|sight| !sight.keys.is_empty());
+    }
 }
 
 /// `[cols][rows]` from the first `cols` of each of `rows` rows.

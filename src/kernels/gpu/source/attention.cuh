@@ -89,13 +89,13 @@ template <class Visit> DEVICE void each_key_tile(const Span* spans, Range lines,
 
 // `per_block` is at most TILE. Outputs and logsumexps are written for each `blockIdx.z`.
 KERNEL attention(const float* queries, const float* prefix_keys, const float* prefix_values, const float* own_keys,
-                 const float* own_values, const Span* spans, u32 line_count, u32 group, u32 dim, u32 per_block,
+                 const float* own_values, const Span* spans, u32 line_count, u32 group, u32 dim, float scale, u32 per_block,
                  float* outputs, float* logsumexp) {
     Tiles tiles(dim, 2);
     Range lines = {blockIdx.x * per_block, min(line_count, (blockIdx.x + 1) * per_block)};
     bool is_mine = lines.start + tiles.line < lines.end;
     size_t slot = query_slot(lines.start + tiles.line, group);
-    float scale = 1 / sqrtf(dim), top = -INFINITY, total = 0, *weights = tiles.weights();
+    float top = -INFINITY, total = 0, *weights = tiles.weights();
     float4 sum[QUADS] = {};
     tiles.load(1, queries, slot, is_mine);
     each_key_tile(spans, lines, group, [&](u32 part, u32 key, bool exists, u32 seen) {
@@ -156,13 +156,13 @@ KERNEL merge(const float* parts, const float* part_logsumexp, u32 splits, u32 di
 // The queries' gradient. Also writes `means`: each line's weighted mean of its weights' gradients.
 KERNEL attention_backward_queries(const float* queries, const float* prefix_keys, const float* prefix_values,
                                   const float* own_keys, const float* own_values, const Span* spans, u32 line_count,
-                                  u32 group, u32 dim, const float* outputs, const float* logsumexp, const float* dy,
+                                  u32 group, u32 dim, float scale, const float* outputs, const float* logsumexp, const float* dy,
                                   float* d_queries, float* means) {
     Tiles tiles(dim, 3);
     Range lines = {blockIdx.x * TILE, min(line_count, (blockIdx.x + 1) * TILE)};
     bool is_mine = lines.start + tiles.line < lines.end;
     size_t slot = query_slot(lines.start + tiles.line, group);
-    float scale = 1 / sqrtf(dim), line_logsumexp = is_mine ? logsumexp[slot] : 0, mean = 0;
+    float line_logsumexp = is_mine ? logsumexp[slot] : 0, mean = 0;
     if (is_mine) for (u32 c = 0; c < dim; c++) mean = fmaf(dy[slot * dim + c], outputs[slot * dim + c], mean);
     float4 sum[QUADS] = {};
     tiles.load(1, queries, slot, is_mine);
@@ -193,7 +193,7 @@ KERNEL attention_backward_queries(const float* queries, const float* prefix_keys
 
 // The gradients of one part's keys and values, for each `blockIdx.z`.
 KERNEL attention_backward_keys(const float* queries, const float* keys, const float* values, u32 key_count, u32 part,
-                               const Span* spans, u32 line_count, u32 group, u32 dim, const float* logsumexp,
+                               const Span* spans, u32 line_count, u32 group, u32 dim, float scale, const float* logsumexp,
                                const float* dy, const float* means, float* d_keys, float* d_values) {
     Tiles tiles(dim, 3);
     u32 first_key = blockIdx.x * TILE, key = first_key + tiles.line;
@@ -205,7 +205,6 @@ KERNEL attention_backward_keys(const float* queries, const float* keys, const fl
     lines.start = block_min(lines.start);
     lines.end = block_max(lines.end);
 
-    float scale = 1 / sqrtf(dim);
     float4 d_key[QUADS] = {}, d_value[QUADS] = {};
     tiles.load(1, keys, key_slot(key), key < key_count);
     tiles.load(2, values, key_slot(key), key < key_count);

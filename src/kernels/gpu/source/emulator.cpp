@@ -107,7 +107,8 @@ template <class... Parameters> Kernel describe(void (*kernel)(Parameters...), bo
 #define ALONE(name) {#name, describe(name, false)}
 #define TOGETHER(name) {#name, describe(name, true)}
 static const std::map<std::string, Kernel> kernels = {
-    ALONE(convert), ALONE(dequantize), ALONE(add), ALONE(rope), ALONE(swiglu), ALONE(swiglu_backward), ALONE(dropout_mask),
+    ALONE(convert), ALONE(dequantize), ALONE(add), ALONE(rope), ALONE(glu), ALONE(glu_backward), ALONE(dropout_mask),
+    ALONE(scale), ALONE(columns),
     ALONE(adamw), ALONE(logits_backward), ALONE(merge), ALONE(store), TOGETHER(rms_norm), TOGETHER(rms_norm_backward),
     TOGETHER(sum_of_squares), TOGETHER(adamw_8bit), TOGETHER(token_stats), TOGETHER(sample), TOGETHER(attention),
     TOGETHER(attention_backward_queries), TOGETHER(attention_backward_keys), TOGETHER(to_ranks), TOGETHER(add_terms),

@@ -6,6 +6,17 @@ KERNEL add(float* onto, const float* x, u32 period, u32 count) {
     if (i < count) onto[i] += x[i % period];
 }
 
+KERNEL scale(float* x, float factor, u32 count) {
+    u32 i = element();
+    if (i < count) x[i] *= factor;
+}
+
+// Copies `width` columns from `start` on.
+KERNEL columns(const float* from, u32 from_width, u32 start, float* to, u32 width, u32 count) {
+    u32 i = element();
+    if (i < count) to[i] = from[(size_t)(i / width) * from_width + start + i % width];
+}
+
 DEVICE float inverse_rms(const float* x, u32 width, float epsilon) {
     float squares = 0;
     for (u32 i = threadIdx.x; i < width; i += THREADS) squares += x[i] * x[i];
@@ -13,27 +24,27 @@ DEVICE float inverse_rms(const float* x, u32 width, float epsilon) {
 }
 
 // A block for each row, here and in the backward pass.
-KERNEL rms_norm(const float* x, const float* weight, u32 width, float epsilon, float* y) {
+KERNEL rms_norm(const float* x, const float* weight, float offset, u32 width, float epsilon, float* y) {
     size_t start = (size_t)blockIdx.x * width;
     float factor = inverse_rms(x + start, width, epsilon);
-    for (u32 i = threadIdx.x; i < width; i += THREADS) y[start + i] = x[start + i] * factor * weight[i];
+    for (u32 i = threadIdx.x; i < width; i += THREADS) y[start + i] = x[start + i] * factor * (offset + weight[i]);
 }
 
-KERNEL rms_norm_backward(const float* x, const float* weight, u32 width, float epsilon, float* dy) {
+KERNEL rms_norm_backward(const float* x, const float* weight, float offset, u32 width, float epsilon, float* dy) {
     x += (size_t)blockIdx.x * width;
     dy += (size_t)blockIdx.x * width;
     float factor = inverse_rms(x, width, epsilon), along = 0;
-    for (u32 i = threadIdx.x; i < width; i += THREADS) along += dy[i] * weight[i] * x[i] * factor;
+    for (u32 i = threadIdx.x; i < width; i += THREADS) along += dy[i] * (offset + weight[i]) * x[i] * factor;
     along = block_sum(along) / width;
-    for (u32 i = threadIdx.x; i < width; i += THREADS) dy[i] = (dy[i] * weight[i] - x[i] * factor * along) * factor;
+    for (u32 i = threadIdx.x; i < width; i += THREADS) dy[i] = (dy[i] * (offset + weight[i]) - x[i] * factor * along) * factor;
 }
 
 // A thread for each pair of values that rotate together.
-KERNEL rope(float* x, const float* cosines, const float* sines, u32 half, u32 heads, float direction, u32 count) {
+KERNEL rope(float* x, const float* cosines, const float* sines, u32 half, u32 dim, u32 heads, float direction, u32 count) {
     u32 i = element();
     if (i >= count) return;
     u32 head = i / half, angle = head / heads * half + i % half;
-    float* pair = x + (size_t)head * 2 * half + i % half;
+    float* pair = x + (size_t)head * dim + i % half;
     float a = pair[0], b = pair[half], cosine = cosines[angle], sine = direction * sines[angle];
     pair[0] = a * cosine - b * sine;
     pair[half] = b * cosine + a * sine;
@@ -41,18 +52,27 @@ KERNEL rope(float* x, const float* cosines, const float* sines, u32 half, u32 he
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-KERNEL swiglu(const float* gate, const float* up, float* y, u32 count) {
+enum Gate : u32 { SILU, GELU, SIGMOID };
+struct Activated { float value, derivative; };
+
+DEVICE Activated activate(u32 kind, float x) {
+    float linear = kind == GELU ? 1.595769f : 1, cubic = kind == GELU ? 0.071354814f * x * x : 0;
+    float opening = sigmoid(x * (linear + cubic)), derivative = opening * (1 - opening) * (linear + 3 * cubic);
+    return kind == SIGMOID ? Activated{opening, derivative} : Activated{x * opening, opening + x * derivative};
+}
+
+KERNEL glu(u32 kind, const float* gate, const float* up, float* y, u32 count) {
     u32 i = element();
-    if (i < count) y[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    if (i < count) y[i] = activate(kind, gate[i]).value * up[i];
 }
 
 // Overwrites `gate` and `up` with their gradients.
-KERNEL swiglu_backward(float* gate, float* up, const float* dy, u32 count) {
+KERNEL glu_backward(u32 kind, float* gate, float* up, const float* dy, u32 count) {
     u32 i = element();
     if (i >= count) return;
-    float opening = sigmoid(gate[i]), silu = gate[i] * opening;
-    gate[i] = dy[i] * up[i] * (opening + silu * (1 - opening));
-    up[i] = dy[i] * silu;
+    Activated activated = activate(kind, gate[i]);
+    gate[i] = dy[i] * up[i] * activated.derivative;
+    up[i] = dy[i] * activated.value;
 }
 
 // `Seed::at`

@@ -27,7 +27,7 @@ KERNEL token_stats(const float* logits, u32 vocab, const u32* tokens, float temp
     }
 }
 
-// `rows` holds each row's log-sum and entropy, and the loss's slopes by its log-prob and by its entropy.
+// `rows` holds each row's logsumexp and entropy, and the loss's derivatives by its log-prob and by its entropy.
 KERNEL logits_backward(float* logits, u32 vocab, const u32* tokens, const float* rows, float temperature, u32 count) {
     u32 i = element();
     if (i >= count) return;

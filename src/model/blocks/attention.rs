@@ -1,0 +1,302 @@
+//! Grouped-query self-attention, with or without RoPE, a sliding window, QK-norm and an output gate.
+
+use candle_core::{Result, Tensor};
+
+use super::{
+    Activation, Activations, BlockSpec, Context, Gather, Linear, Mixer, MixerSpec, Norm, Past, State, StateWidths,
+};
+use crate::config::Projection;
+use crate::kernels::{Attended, Attention, Gate, Kv};
+use crate::model::architecture::{Registry, Rope};
+use crate::model::params::Grads;
+
+// The backward pass rebuilds each softmax from these four, and it would not sum to 1 if they were rounded.
+const QUERIES: Activation = Activation::exact("queries");
+const KEYS: Activation = Activation::exact("keys");
+const VALUES: Activation = Activation::exact("values");
+const LOGSUMEXP: Activation = Activation::exact("logsumexp");
+const ATTENDED: Activation = Activation::rounded("attended");
+/// The queries and the keys before their norms.
+const UNNORMALIZED: [Activation; 2] = [Activation::rounded("raw queries"), Activation::rounded("raw keys")];
+const GATE: Activation = Activation::rounded("gate");
+
+#[derive(Clone)]
+pub struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// The factor on each score.
+    pub scale: f32,
+    pub rope: Option<Rope>,
+    pub window: Option<usize>,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub qk_norm: bool,
+    /// `q_proj` gives each head a gate after its query, whose sigmoid multiplies the head's output.
+    pub output_gate: bool,
+    /// One `qkv_proj` in place of three projections.
+    pub fused_qkv: bool,
+}
+
+impl From<AttentionSpec> for BlockSpec {
+    fn from(spec: AttentionSpec) -> Self {
+        Self::new("input_layernorm", MixerSpec::Attention(spec))
+    }
+}
+
+impl AttentionSpec {
+    fn query_width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    /// Of the queries with any gates, the keys and the values.
+    fn projected_widths(&self) -> [usize; 3] {
+        [self.query_width() << usize::from(self.output_gate), self.kv_width(), self.kv_width()]
+    }
+}
+
+enum Inputs {
+    Apart([Linear; 3]),
+    Fused(Linear),
+}
+
+pub struct SelfAttention {
+    spec: AttentionSpec,
+    inputs: Inputs,
+    o_proj: Linear,
+    /// For the queries and the keys.
+    norms: Option<[Norm; 2]>,
+    /// Its places among a pass's rotations and spans.
+    rope: Option<usize>,
+    window: usize,
+}
+
+impl SelfAttention {
+    pub fn new(spec: AttentionSpec, registry: &mut Registry) -> Self {
+        let (hidden, widths) = (registry.hidden_size, spec.projected_widths());
+        let mut linear =
+            |projection, outputs| registry.linear("self_attn", projection, [outputs, hidden], spec.qkv_bias);
+        let apart = [Projection::Query, Projection::Key, Projection::Value];
+        let inputs = match spec.fused_qkv {
+            true => Inputs::Fused(linear(Projection::QueryKeyValue, widths.iter().sum())),
+            false => Inputs::Apart([0, 1, 2].map(|index| linear(apart[index], widths[index]))),
+        };
+        Self {
+            inputs,
+            o_proj: registry.linear("self_attn", Projection::Output, [hidden, spec.query_width()], spec.output_bias),
+            norms: spec
+                .qk_norm
+                .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|name| registry.norm(name, spec.head_dim))),
+            rope: spec.rope.clone().map(|rope| registry.rope(rope)),
+            window: registry.window(spec.window),
+            spec,
+        }
+    }
+
+    fn rotate(&self, context: Context, heads: Tensor, inverse: bool) -> Result<Tensor> {
+        let Some(rope) = self.rope else { return Ok(heads) };
+        context.kernels().rope(heads, &context.uploaded.rotations[rope], inverse)
+    }
+
+    /// The queries, keys and values, with whatever else is saved on the way to them.
+    fn project(&self, context: Context, x: &Tensor) -> Result<Activations> {
+        let (kernels, mut saved) = (context.kernels(), Activations::default());
+        let [mut queries, keys, values] = match self.inputs {
+            Inputs::Apart(layers) => Linear::together(layers, context, x, None)?,
+            Inputs::Fused(layer) => {
+                let parts = kernels.split(&layer.forward(context, x, None)?, &self.spec.projected_widths())?;
+                parts.try_into().expect("there are three widths")
+            }
+        };
+        if self.spec.output_gate {
+            let halves = kernels.split(&queries.reshape(((), 2 * self.spec.head_dim))?, &[self.spec.head_dim; 2])?;
+            queries = halves[0].reshape((x.dim(0)?, ()))?;
+            saved.put(GATE, halves[1].reshape(queries.shape())?);
+        }
+        for (index, (activation, mut heads)) in [(QUERIES, queries), (KEYS, keys)].into_iter().enumerate() {
+            if let Some(norms) = self.norms {
+                let normalized = norms[index].forward(context.policy, &heads)?;
+                saved.put(UNNORMALIZED[index], std::mem::replace(&mut heads, normalized));
+            }
+            saved.put(activation, self.rotate(context, heads, false)?);
+        }
+        saved.put(VALUES, values);
+        Ok(saved)
+    }
+
+    /// Returns the gradient of `x`. Nothing reaches the queries and the gates if only the keys and values were used.
+    fn project_backward(
+        &self,
+        context: Context,
+        x: &Tensor,
+        saved: &Activations,
+        d_queries: Option<(Tensor, Option<Tensor>)>,
+        d_kv: Kv,
+        grads: &mut Grads,
+    ) -> Result<Tensor> {
+        let (kernels, head_dim) = (context.kernels(), self.spec.head_dim);
+        let mut unrotate = |index: usize, gradient: Tensor| {
+            let gradient = self.rotate(context, gradient, true)?;
+            let Some(norms) = self.norms else { return Ok(gradient) };
+            norms[index].backward(context.policy, &saved[UNNORMALIZED[index]], gradient, grads)
+        };
+        let d_queries = d_queries.map(|(d_queries, d_gate)| {
+            let d_queries = unrotate(0, d_queries)?;
+            let Some(d_gate) = d_gate else { return Ok(d_queries) };
+            kernels
+                .join(&[&d_queries.reshape(((), head_dim))?, &d_gate.reshape(((), head_dim))?])?
+                .reshape((x.dim(0)?, ()))
+        });
+        let (d_queries, d_keys) = (d_queries.transpose()?, unrotate(1, d_kv.keys)?);
+        match self.inputs {
+            Inputs::Apart([q_proj, k_proj, v_proj]) => {
+                let layers =
+                    [Some((v_proj, &d_kv.values)), d_queries.as_ref().map(|dy| (q_proj, dy)), Some((k_proj, &d_keys))];
+                Linear::backward_together(&Vec::from_iter(layers.into_iter().flatten()), context, x, grads)
+            }
+            Inputs::Fused(layer) => {
+                let zeros = || Tensor::zeros((x.dim(0)?, self.spec.projected_widths()[0]), x.dtype(), x.device());
+                let d_queries = d_queries.map_or_else(zeros, Ok)?;
+                layer.backward(context, x, &kernels.join(&[&d_queries, &d_keys, &d_kv.values])?, grads)
+            }
+        }
+    }
+
+    fn operands<'a>(
+        &self,
+        context: Context<'a>,
+        queries: &'a Tensor,
+        own: &'a Kv,
+        prefix: Option<&'a Kv>,
+    ) -> Attention<'a> {
+        let (&AttentionSpec { head_dim, scale, window, .. }, segments) = (&self.spec, &context.pass.segments);
+        Attention {
+            queries,
+            own,
+            prefix,
+            segments,
+            spans: context.uploaded.spans[self.window].as_ref(),
+            head_dim,
+            scale,
+            window,
+        }
+    }
+
+    /// What goes into `o_proj`.
+    fn gated(&self, context: Context, saved: &Activations) -> Result<Tensor> {
+        let Some(gate) = saved.get(GATE) else { return Ok(saved[ATTENDED].clone()) };
+        context.kernels().glu(Gate::Sigmoid, gate, &saved[ATTENDED])
+    }
+}
+
+fn as_kv(state: &[Tensor]) -> Option<Kv> {
+    state.first_chunk().map(|[keys, values]| Kv { keys: keys.clone(), values: values.clone() })
+}
+
+/// A training pass's own keys and values, with a row for each token of each sequence.
+fn own_kv(context: Context, keys: &Tensor, values: &Tensor) -> Result<Kv> {
+    Ok(Kv { keys: context.uploaded.expand(keys)?, values: context.uploaded.expand(values)? })
+}
+
+fn earlier_kv(context: Context) -> Option<Kv> {
+    match context.past {
+        Past::Start => None,
+        Past::Prefix(state) | Past::Cache(state) => as_kv(state),
+    }
+}
+
+fn sum(context: Context, one: Option<Kv>, other: Option<Kv>) -> Result<Option<Kv>> {
+    let kernels = context.kernels();
+    Ok(match (one, other) {
+        (Some(a), Some(b)) => {
+            Some(Kv { keys: kernels.add(a.keys, &b.keys)?, values: kernels.add(a.values, &b.values)? })
+        }
+        (one, other) => one.or(other),
+    })
+}
+
+impl Mixer for SelfAttention {
+    fn activations(&self) -> Vec<(Activation, usize)> {
+        let (queries, keys) = (self.spec.query_width(), self.spec.kv_width());
+        let mut all =
+            vec![(QUERIES, queries), (KEYS, keys), (VALUES, keys), (LOGSUMEXP, self.spec.heads), (ATTENDED, queries)];
+        all.extend(UNNORMALIZED.into_iter().zip([queries, keys]).filter(|_| self.spec.qk_norm));
+        all.extend(self.spec.output_gate.then_some((GATE, queries)));
+        all
+    }
+
+    fn working_width(&self) -> usize {
+        2 * self.spec.projected_widths().iter().sum::<usize>()
+    }
+
+    fn state_widths(&self) -> StateWidths {
+        StateWidths { per_token: vec![self.spec.kv_width(); 2], ..StateWidths::default() }
+    }
+
+    fn forward(&self, context: Context, x: &Tensor, only_state: bool) -> Result<(Activations, State)> {
+        let (mut saved, earlier) = (self.project(context, x)?, earlier_kv(context));
+        let own = match (context.past, &earlier) {
+            (Past::Cache(_), Some(cache)) => {
+                let (segments, spans) = (&context.pass.segments, context.uploaded.spans[self.window].as_ref());
+                context.kernels().store(&cache.keys, &saved[KEYS], segments, spans)?;
+                context.kernels().store(&cache.values, &saved[VALUES], segments, spans)?;
+                cache.clone()
+            }
+            _ => own_kv(context, &saved[KEYS], &saved[VALUES])?,
+        };
+        if !only_state {
+            let attended =
+                context.kernels().attention(&self.operands(context, &saved[QUERIES], &own, earlier.as_ref()))?;
+            saved.put(ATTENDED, attended.output);
+            saved.put(LOGSUMEXP, attended.logsumexp);
+        }
+        Ok((saved, vec![own.keys, own.values]))
+    }
+
+    fn output(&self, context: Context, saved: &Activations, residual: Option<&Tensor>) -> Result<Tensor> {
+        self.o_proj.forward(context, &self.gated(context, saved)?, residual)
+    }
+
+    fn state(&self, context: Context, saved: Gather) -> Result<State> {
+        own_kv(context, &saved(KEYS)?, &saved(VALUES)?).map(|own| vec![own.keys, own.values])
+    }
+
+    fn backward(
+        &self,
+        context: Context,
+        x: &Tensor,
+        mut saved: Activations,
+        dy: Option<&Tensor>,
+        d_state: &mut State,
+        grads: &mut Grads,
+    ) -> Result<Tensor> {
+        let (kernels, d_prompt) = (context.kernels(), as_kv(&std::mem::take(d_state)));
+        let (mut d_own, mut d_prefix) =
+            if let Past::Start = context.past { (d_prompt, None) } else { (None, d_prompt) };
+        let mut d_queries = None;
+        if let Some(dy) = dy {
+            let (mut d_attended, mut d_gate) =
+                (self.o_proj.backward(context, &self.gated(context, &saved)?, dy, grads)?, None);
+            let attended = Attended { output: saved.take(ATTENDED), logsumexp: saved.take(LOGSUMEXP) };
+            if self.spec.output_gate {
+                let both =
+                    kernels.glu_backward(Gate::Sigmoid, saved.take(GATE), attended.output.copy()?, &d_attended)?;
+                (d_gate, d_attended) = (Some(both.0), both.1);
+            }
+            let (own, prefix) = (own_kv(context, &saved[KEYS], &saved[VALUES])?, earlier_kv(context));
+            let operands = self.operands(context, &saved[QUERIES], &own, prefix.as_ref());
+            let flow = kernels.attention_backward(&operands, &attended, &d_attended)?;
+            (d_own, d_prefix) = (sum(context, d_own, Some(flow.own))?, sum(context, d_prefix, flow.prefix)?);
+            d_queries = Some((flow.queries, d_gate));
+        }
+        d_state.extend(d_prefix.into_iter().flat_map(|kv| [kv.keys, kv.values]));
+        let Kv { keys, values } = d_own.expect("a gradient reaches the keys");
+        let d_kv =
+            Kv { keys: context.uploaded.expand_backward(keys)?, values: context.uploaded.expand_backward(values)? };
+        self.project_backward(context, x, &saved, d_queries, d_kv, grads)
+    }
+}

@@ -1,0 +1,193 @@
+//! The tokens that go through the layers together, packed without padding.
+//!
+//! In training they form a prefix tree: a token that several sequences reach by the same way has one row. Linear layers,
+//! which are nearly all of the work, see only those rows. Attention's keys and the recurrences see an *expansion* with
+//! each sequence whole, so their kernels know nothing of trees, and sharing changes no bit of a forward pass.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use super::Policy;
+use crate::kernels::{Rotation, Run, Segment};
+use crate::math::seed::Seed;
+
+#[derive(Default)]
+pub struct Pass {
+    pub(super) tokens: Vec<u32>,
+    positions: Vec<usize>,
+    pub(super) segments: Vec<Segment>,
+    pub(super) runs: Vec<Run>,
+    /// One per token, or none at all.
+    seeds: Vec<Seed>,
+    /// The row of each token of the expansion, and where in the expansion each row first occurs.
+    expansion: Vec<u32>,
+    firsts: Vec<u32>,
+    /// The row that follows a row, or starts after a prefix, with a given token.
+    children: HashMap<(Parent, u32), u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Parent {
+    Prefix(Option<usize>),
+    Row(u32),
+}
+
+/// A whole sequence of a training pass, as those that continue it refer to it.
+#[derive(Clone, Default)]
+pub(super) struct Prefix {
+    /// In the expansion.
+    rows: Range<usize>,
+    /// Of its recurrent state. `None` if it has no tokens.
+    slot: Option<usize>,
+}
+
+impl Pass {
+    /// Adds a sequence's newest `tokens`. Its keys, those included, are the cache's rows `own`, and follow its rows
+    /// `prefix`. Its recurrent state comes `from` a slot and goes `to` others, as in a [`Run`].
+    pub fn push(
+        &mut self,
+        tokens: &[u32],
+        own: Range<usize>,
+        prefix: Range<usize>,
+        from: Option<usize>,
+        to: Vec<usize>,
+    ) {
+        self.runs.push(Run { tokens: tokens.len(), from, to });
+        self.push_rows(tokens, own, prefix);
+    }
+
+    fn push_rows(&mut self, tokens: &[u32], own: Range<usize>, prefix: Range<usize>) {
+        if !tokens.is_empty() {
+            let end = prefix.len() + own.len();
+            self.tokens.extend(tokens);
+            self.positions.extend(end - tokens.len()..end);
+            self.segments.push(Segment { queries: tokens.len(), own, prefix });
+        }
+    }
+
+    /// The rows that the first of `tokens` already have, after this prefix.
+    pub(super) fn shared(&self, tokens: &[u32], prefix: &Prefix) -> Vec<u32> {
+        let rows = tokens.iter().scan(Parent::Prefix(prefix.slot), |parent, &token| {
+            let row = *self.children.get(&(*parent, token))?;
+            *parent = Parent::Row(row);
+            Some(row)
+        });
+        rows.collect()
+    }
+
+    /// Adds a prompt, for a later pass to continue. Returns its rows too.
+    pub(super) fn push_prompt(&mut self, tokens: &[u32], dropout: Option<Seed>) -> (Prefix, Vec<u32>) {
+        if tokens.is_empty() {
+            return Default::default();
+        }
+        let (start, slot, start_of_all) = (self.expansion.len(), self.runs.len(), Prefix::default());
+        let rows = self.push_whole(tokens, self.shared(tokens, &start_of_all), &start_of_all, dropout);
+        self.runs.push(Run { tokens: tokens.len(), from: None, to: vec![slot] });
+        (Prefix { rows: start..self.expansion.len(), slot: Some(slot) }, rows)
+    }
+
+    /// Adds a sequence that continues a prompt, and returns its rows.
+    pub(super) fn push_completion(&mut self, tokens: &[u32], prefix: &Prefix, dropout: Option<Seed>) -> Vec<u32> {
+        let shared = self.shared(tokens, prefix);
+        if shared.len() == tokens.len() {
+            return shared;
+        }
+        self.runs.push(Run { tokens: tokens.len(), from: prefix.slot, to: Vec::new() });
+        self.push_whole(tokens, shared, prefix, dropout)
+    }
+
+    /// Under dropout each sequence has masks of its own, so it offers its rows to no other.
+    fn push_whole(&mut self, tokens: &[u32], mut rows: Vec<u32>, prefix: &Prefix, dropout: Option<Seed>) -> Vec<u32> {
+        let (start, shared) = (self.expansion.len(), rows.len());
+        for (index, &token) in tokens.iter().enumerate().skip(shared) {
+            let row = self.firsts.len() as u32;
+            match dropout {
+                Some(seed) => self.seeds.push(seed.at(index)),
+                None => {
+                    _ = self
+                        .children
+                        .insert((rows.last().map_or(Parent::Prefix(prefix.slot), |row| Parent::Row(*row)), token), row)
+                }
+            }
+            self.firsts.push((start + index) as u32);
+            rows.push(row);
+        }
+        self.expansion.extend(&rows);
+        self.push_rows(&tokens[shared..], start..start + tokens.len(), prefix.rows.clone());
+        rows
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    pub(super) fn dropout(&self) -> Option<&[Seed]> {
+        (!self.seeds.is_empty()).then_some(&self.seeds)
+    }
+
+    pub(super) fn upload(&self, policy: Policy) -> Result<Uploaded> {
+        let (architecture, kernels, device) = (policy.architecture(), policy.kernels(), policy.kernels().device());
+        let positions =
+            Tensor::from_iter(self.positions.iter().map(|&position| position as f32), device)?.unsqueeze(1)?;
+        let ropes = architecture.registry.ropes.iter().zip(&policy.decoder.frequencies);
+        let rotations =
+            ropes.map(|(rope, frequencies)| rope.rotation(&positions, frequencies, architecture.config.head_dim));
+        let spans = architecture.registry.windows.iter().map(|window| kernels.spans(&self.segments, *window));
+        let indices = |indices: &[u32]| Tensor::new(indices, device);
+        let tree = (self.expansion.len() > self.len())
+            .then(|| Ok(Tree { expansion: indices(&self.expansion)?, firsts: indices(&self.firsts)? }));
+        Ok(Uploaded {
+            rotations: rotations.collect::<Result<_>>()?,
+            spans: spans.collect::<Result<_>>()?,
+            tree: tree.map_or(Ok(None), |tree: Result<_>| tree.map(Some))?,
+        })
+    }
+}
+
+struct Tree {
+    expansion: Tensor,
+    firsts: Tensor,
+}
+
+/// What the blocks need of a pass, on the device.
+pub struct Uploaded {
+    /// For each of the architecture's RoPEs, and for each of its windows.
+    pub rotations: Vec<Rotation>,
+    pub spans: Vec<Option<Tensor>>,
+    /// `None` if no row is shared.
+    tree: Option<Tree>,
+}
+
+/// Adds each row of `rows` to the one that `indices` gives, among `count` rows of zeros.
+pub fn scatter_rows(rows: &Tensor, indices: &Tensor, count: usize) -> Result<Tensor> {
+    Tensor::zeros((count, rows.dim(1)?), rows.dtype(), rows.device())?.index_add(indices, rows, 0)
+}
+
+impl Uploaded {
+    /// From the pass's rows to its expansion.
+    pub fn expand(&self, x: &Tensor) -> Result<Tensor> {
+        self.tree.as_ref().map_or_else(|| Ok(x.clone()), |tree| x.index_select(&tree.expansion, 0))
+    }
+
+    pub fn expand_backward(&self, dy: Tensor) -> Result<Tensor> {
+        let Some(tree) = &self.tree else { return Ok(dy) };
+        scatter_rows(&dy, &tree.expansion, tree.firsts.elem_count())
+    }
+
+    /// From the expansion to the pass's rows, for values that are the same in each copy.
+    pub fn select(&self, x: Tensor) -> Result<Tensor> {
+        let Some(tree) = &self.tree else { return Ok(x) };
+        x.index_select(&tree.firsts, 0)
+    }
+
+    pub fn select_backward(&self, dy: Tensor) -> Result<Tensor> {
+        let Some(tree) = &self.tree else { return Ok(dy) };
+        scatter_rows(&dy, &tree.firsts, tree.expansion.elem_count())
+    }
+}

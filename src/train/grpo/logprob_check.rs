@@ -1,0 +1,87 @@
+//! Compares the sampler's log-probs with the trainer's (the training-inference mismatch), and stops a run where they part.
+//!
+//! The two reach a token by different ways: through the KV cache a token at a time, and over whole sequences. A fault in a
+//! cache or a kernel would otherwise train in silence.
+
+use std::iter::repeat_n;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::RolloutBatch;
+use crate::kernels::{Precision, TokenStats};
+use crate::math::stats::mean;
+use crate::model::{GroupStats, PromptGroup, Reuse, Sequence};
+use crate::rollout::Episode;
+use crate::store::Metrics;
+use crate::train::step::Step;
+
+/// Every this many steps, from the first on, a recomputed sample is a whole episode with its prompt.
+const WHOLE_EVERY: usize = 16;
+/// Otherwise it has at most this share of the step's tokens, or else this few.
+const SHARE: usize = 32;
+const FEW_TOKENS: usize = 16;
+
+/// The most that rounding explains, as a mean over `count` tokens. Single tokens stray further than many.
+fn tolerance(precision: Precision, count: usize) -> f64 {
+    let of_many = if precision == Precision::F32 { 0.005 } else { 0.05 };
+    of_many * (1.0 + 8.0 / (count as f64).sqrt())
+}
+
+/// For each token after the prompt, its log-prob if the model sampled it.
+fn sampled(episode: &Episode) -> impl Iterator<Item = Option<f32>> {
+    episode.turns.iter().flat_map(|turn| {
+        turn.completion.logprobs.iter().copied().map(Some).chain(repeat_n(None, turn.feedback_tokens.len()))
+    })
+}
+
+fn gaps<'a>(episode: &'a Episode, loss_mask: &'a [bool], stats: &'a [TokenStats]) -> impl Iterator<Item = f64> {
+    let tokens = sampled(episode).zip(stats).zip(loss_mask).filter(|(_, is_in)| **is_in);
+    tokens.filter_map(|((sampled, trained), _)| Some(f64::from(sampled? - trained.logprob).abs()))
+}
+
+/// One episode's gaps, by a forward pass of its own.
+fn recompute(step: &Step, episodes: &[Episode]) -> Result<Vec<f64>> {
+    let episode = &episodes[step.seed.of("check").below(episodes.len())];
+    let (mut tokens, is_whole) = (episode.after_prompt(), (step.number - 1).is_multiple_of(WHOLE_EVERY));
+    if !is_whole {
+        tokens.truncate((episodes.iter().flat_map(sampled).count() / SHARE).max(FEW_TOKENS));
+    }
+    let loss_mask = Vec::from_iter(sampled(episode).take(tokens.len()).map(|logprob| logprob.is_some()));
+    let completions = vec![Sequence { tokens: &tokens, loss_mask: &loss_mask, saved: episode.saved() }];
+    let reuse = if is_whole || episode.saved().is_empty() { Reuse::Nothing } else { Reuse::Prompts };
+    let stats = step.token_stats(
+        step.policy,
+        &[PromptGroup { prompt: &episode.example.prompt, completions, dropout: None }],
+        reuse,
+    )?;
+    Ok(gaps(episode, &loss_mask, &stats[0][0]).collect())
+}
+
+/// `trained` is the training pass's batch and figures, if that pass computed the sampling policy afresh.
+pub fn check(
+    step: &Step,
+    episodes: &[Episode],
+    trained: Option<(&RolloutBatch, &GroupStats)>,
+    metrics: &mut Metrics,
+) -> Result<()> {
+    let (started, samples) =
+        (Instant::now(), trained.into_iter().flat_map(|(batch, stats)| batch.samples().zip(stats.iter().flatten())));
+    let mut all =
+        Vec::from_iter(samples.flat_map(|(sample, stats)| gaps(&episodes[sample.episode], &sample.loss_mask, stats)));
+    if all.is_empty() {
+        all = recompute(step, episodes)?;
+    }
+    let (gap, allowed) =
+        (mean(all.iter().copied()).unwrap_or(f64::NAN), tolerance(step.policy.decoder.precision, all.len()));
+    ensure!(
+        gap <= allowed,
+        "the sampler's and the trainer's log-probs differ by {gap:.3} a token, where rounding explains {allowed:.3}: \
+         a cache or a kernel is at fault\n  help: `runner doctor` checks the kernels, and \
+         `--set model.kernels=portable` avoids the fast ones"
+    );
+    metrics.set("sampling/sampling_logp_difference/mean", gap);
+    metrics.set("sampling/sampling_logp_difference/max", all.into_iter().fold(0.0, f64::max));
+    metrics.set("time/check", started.elapsed().as_secs_f64());
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! What SFT and GRPO get for one step, and what they give back.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::grpo::RolloutBatch;
+use super::scale::LossScale;
+use crate::kernels::{TokenGrads, TokenStats};
+use crate::math::seed::Seed;
+use crate::model::{Grads, GroupStats, Objective, Policy, PromptGroup, Reuse, Scoring};
+use crate::plan::PhasePlan;
+use crate::rollout::{Episode, Example, OomBackoff};
+use crate::store::Metrics;
+
+pub struct Step<'a> {
+    /// Counted from 1 in the phase.
+    pub number: usize,
+    pub seed: Seed,
+    pub policy: Policy<'a>,
+    pub examples: Vec<(&'a Example, Seed)>,
+    pub phase: &'a PhasePlan,
+    pub checkpointing: bool,
+    pub backoff: &'a OomBackoff,
+    pub loss_scale: Cell<Option<LossScale>>,
+}
+
+pub struct Gradient {
+    pub grads: Grads,
+    pub loss: f64,
+    pub metrics: Metrics,
+    pub episodes: Vec<Episode>,
+    /// Prompt and completion tokens that are new in this step.
+    pub tokens: usize,
+    /// For the next step to replay.
+    pub batch: Option<RolloutBatch>,
+}
+
+/// An objective times the loss scale.
+struct Scaled<O>(O, f32);
+
+impl<O: Objective> Objective for Scaled<O> {
+    fn has_entropy_term(&self) -> bool {
+        self.0.has_entropy_term()
+    }
+
+    fn differentiate(&mut self, group: usize, completion: usize, tokens: &[TokenStats]) -> Vec<TokenGrads> {
+        let grads = self.0.differentiate(group, completion, tokens).into_iter();
+        grads.map(|token| TokenGrads { logprob: self.1 * token.logprob, entropy: self.1 * token.entropy }).collect()
+    }
+}
+
+impl Step<'_> {
+    /// Runs passes through the model, again in smaller batches if the GPU runs out of memory.
+    fn passes<T>(&self, reuse: Reuse, mut work: impl FnMut(Scoring) -> Result<T>) -> Result<T> {
+        let most = self.phase.work;
+        self.backoff.passes((self.phase.micro_batch_size, self.checkpointing), |size, checkpointing| {
+            let (prompts, completions) = most.batch(size);
+            work(Scoring {
+                temperature: self.phase.temperature(),
+                prompt_tokens: prompts * most.prompt_tokens,
+                completion_tokens: completions * most.completion_tokens,
+                recurrent_prompts: prompts,
+                checkpointing,
+                reuse,
+            })
+        })
+    }
+
+    pub fn token_stats(&self, policy: Policy, groups: &[PromptGroup], reuse: Reuse) -> Result<GroupStats> {
+        self.passes(reuse, |scoring| policy.token_stats(groups, scoring))
+    }
+
+    /// Returns the gradient times the loss scale, the objective once it has seen every completion, and their figures.
+    /// A pass that overflows or runs out of memory is repeated, with a new objective.
+    pub fn differentiate<O: Objective>(
+        &self,
+        groups: &[PromptGroup],
+        reuse: Reuse,
+        objective: impl Fn() -> O,
+        metrics: &mut Metrics,
+    ) -> Result<(Grads, O, GroupStats)> {
+        let mut attempt = |factor: f64| {
+            self.passes(reuse, |scoring| {
+                let (started, mut grads, mut scaled) =
+                    (Instant::now(), Grads::zero(self.policy.params), Scaled(objective(), factor as f32));
+                let (stats, backward) = self.policy.backpropagate(groups, scoring, &mut scaled, &mut grads)?;
+                // The head's backward pass is fused with its forward pass, and counts as that.
+                metrics.set("time/forward", (started.elapsed() - backward).as_secs_f64());
+                metrics.set("time/backward", backward.as_secs_f64());
+                Ok((grads, scaled.0, stats))
+            })
+        };
+        let Some(mut scale) = self.loss_scale.get() else { return attempt(1.0) };
+        let result = scale.apply(|factor| {
+            let result = attempt(factor)?;
+            let is_finite = result.0.norm(self.policy.kernels())?.is_finite();
+            Ok((result, is_finite))
+        });
+        self.loss_scale.set(Some(scale));
+        result
+    }
+}
