@@ -28,6 +28,10 @@ pub fn families() -> Vec<Value> {
             "partial_rotary_factor": 0.7, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
             "linear_key_head_dim": 4, "linear_value_head_dim": 5,
         },
+        {
+            "model_type": "granite", "embedding_multiplier": 3, "attention_multiplier": 0.3, "residual_multiplier": 0.4,
+            "logits_scaling": 2,
+        },
     ]);
     serde_json::from_value(families).unwrap()
 }

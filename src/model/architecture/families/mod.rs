@@ -1,6 +1,7 @@
 //! The model families. Each reads its own fields of a config, and lists each layer's blocks.
 
 mod gemma3;
+mod granite;
 mod llama;
 mod mistral;
 mod phi3;
@@ -23,6 +24,7 @@ const FAMILIES: &[Family] = &[
     mistral::MISTRAL,
     smollm3::SMOLLM3,
     phi3::PHI3,
+    granite::GRANITE,
 ];
 
 pub(super) struct Family {
