@@ -16,6 +16,8 @@ MIB = 1 << 20
 HERE = Path(__file__).resolve().parent
 BENCH = HERE / "bench.toml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The benchmark's completions are much alike, and so are mostly shared. So hot, they all differ.
+ALL_DISTINCT = "grpo.temperature=3"
 
 
 class Finished(NamedTuple):

@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Print each part of a step on bench.toml beside the least time that this machine could take for it.
 
+The completions are made to differ, so that none is shared.
+
 A part's limit is its matrix products at the machine's rate, or reading its weights at the memory's, whichever is
 longer. Both rates are PyTorch's best, measured in the same run. Attention is counted at the f32 rate, and element-wise
 work as free. It needs tests/peers/requirements.txt.
@@ -10,7 +12,7 @@ import json
 import timeit
 from pathlib import Path
 
-from measure import BENCH, MODEL, argument_parser, execute, print_header, print_row, run_bench, typical
+from measure import ALL_DISTINCT, BENCH, MODEL, argument_parser, execute, print_header, print_row, run_bench, typical
 from trl_grpo_bench import matmul_gflops
 
 PROMPT_TOKENS = 256
@@ -32,7 +34,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="such as model.dtype=f32")
     args = parser.parse_args()
     plan = json.loads(execute([args.runner, "plan", BENCH, "--json", *(f"--set={each}" for each in args.set)]).stdout)
-    steps, _ = run_bench(args.runner, "grpo.max_steps=6", *args.set)
+    steps, _ = run_bench(args.runner, "grpo.max_steps=6", ALL_DISTINCT, *args.set)
     dtype = "bfloat16" if plan["experiment"]["model"]["dtype"] == "bf16" else "float32"
     rate, exact_rate, bandwidth = 1e9 * matmul_gflops(dtype), 1e9 * matmul_gflops("float32"), bytes_per_second()
 
@@ -62,6 +64,7 @@ def main() -> None:
         # This holds the head's pass in both directions.
         "forward": 2 * of_head + (0 if grpo["reuse_activations"] else frozen_pass + tokens * of_adapter),
         "backward": tokens * (of_layers + 2 * of_adapter) + 2.5 * (of_prompts + of_completions),
+        "check": 0.0,
         "update": UPDATE_BYTES * adapter / bandwidth,
     }
     print(f"{rate / 1e9:.0f} GFLOP/s in {dtype}, {exact_rate / 1e9:.0f} in float32, {bandwidth / 1e9:.0f} GB/s\n")

@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
-"""Repeat a finished quickstart run with TRL's GRPOTrainer, tuned as in trl_grpo_bench.py.
+"""Repeat a finished run of the quickstart with TRL's GRPOTrainer, tuned as in trl_grpo_bench.py.
 
 It has the run's settings and held-out tasks, and `runner score` is its reward, so only the trainer differs. The last
-line printed has the held-out results before and after, named as in the run's summary.json.
+line printed has the held-out results before and after, named as in the run's summary.json. For a run with no held-out
+tasks, it draws the tasks that the run drew, and that line has each step's seconds without scoring.
 """
 
 import json
 import tempfile
+import time
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,8 @@ import torch
 import trl
 from datasets import Dataset
 from jinja2 import Template
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from measure import HERE, argument_parser, execute
 from trl_grpo_bench import completion_only_logprobs, matmul_gflops
@@ -35,9 +38,8 @@ def main() -> None:
     experiment = args.run / "experiment.toml"
     settings = tomllib.loads(experiment.read_text())
     grpo, templates = settings["grpo"], {role: Template(settings["prompt"][role]) for role in ("system", "user")}
-    held_out = {
-        row["task_id"] for row in json_lines((args.run / "episodes.jsonl").read_text()) if row["phase"] == "eval"
-    }
+    episodes = json_lines((args.run / "episodes.jsonl").read_text())
+    held_out = {episode["task_id"] for episode in episodes if episode["phase"] == "eval"}
     rows = [
         {
             "id": task["id"],
@@ -46,14 +48,26 @@ def main() -> None:
         for task in json_lines((HERE.parent / "experiments" / "data" / "quickstart.jsonl").read_text())
     ]
 
-    def judge(ids: list[str], texts: list[str]) -> list[Any]:
+    def score(ids: list[str], texts: list[str]) -> list[Any]:
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as answers:
             for task_id, text in zip(ids, texts, strict=True):
                 print(json.dumps({"task_id": task_id, "completion": text}), file=answers, flush=True)
             return json_lines(execute([args.runner, "score", experiment, "--answers", answers.name]).stdout)
 
+    step_secs: list[float] = []
+
     def reward(completions: list[Any], id: list[str], **_: Any) -> list[float]:
-        return [verdict["reward"] for verdict in judge(id, [chat[0]["content"] for chat in completions])]
+        started = time.perf_counter()
+        verdicts = score(id, [chat[0]["content"] for chat in completions])
+        step_secs[-1] -= time.perf_counter() - started
+        return [verdict["reward"] for verdict in verdicts]
+
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            step_secs.append(-time.perf_counter())
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            step_secs[-1] += time.perf_counter()
 
     dtype = max(("float32", "bfloat16"), key=matmul_gflops)
     same = ["max_steps", "num_generations", "max_completion_length", "learning_rate", "beta", "lr_scheduler_type"]
@@ -64,7 +78,7 @@ def main() -> None:
         per_device_train_batch_size=MICRO_BATCH_SIZE,
         gradient_accumulation_steps=grpo["prompts_per_step"] * grpo["num_generations"] // MICRO_BATCH_SIZE,
         bf16=dtype == "bfloat16",
-        model_init_kwargs={"dtype": dtype},
+        shuffle_dataset=bool(held_out),
         gradient_checkpointing=False,
         report_to="none",
         save_strategy="no",
@@ -72,14 +86,20 @@ def main() -> None:
         **{key: grpo[key] for key in same},
     )
     trl.GRPOTrainer._get_per_token_logps_and_entropies = completion_only_logprobs
+    model, adapter = (
+        AutoModelForCausalLM.from_pretrained(settings["model"]["name"], dtype=dtype),
+        settings["model"].get("adapter"),
+    )
+    lora = LoraConfig(r=settings["lora"]["r"], lora_alpha=settings["lora"]["alpha"], target_modules="all-linear")
+    by_id = {row["id"]: row for row in rows}
+    drawn = [by_id[episode["task_id"]] for episode in episodes[:: grpo["num_generations"]]]
     trainer = trl.GRPOTrainer(
-        model=settings["model"]["name"],
+        model=PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model,
         args=config,
         reward_funcs=reward,
-        train_dataset=Dataset.from_list([row for row in rows if row["id"] not in held_out]),
-        peft_config=LoraConfig(
-            r=settings["lora"]["r"], lora_alpha=settings["lora"]["alpha"], target_modules="all-linear"
-        ),
+        train_dataset=Dataset.from_list([row for row in rows if row["id"] not in held_out] if held_out else drawn),
+        peft_config=None if adapter else lora,
+        callbacks=[Clock()],
     )
 
     def evaluate() -> dict[str, float]:
@@ -94,10 +114,14 @@ def main() -> None:
                     **inputs, do_sample=False, use_cache=True, max_new_tokens=grpo["max_completion_length"]
                 )
             texts += tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        verdicts = judge([row["id"] for row in tasks], texts)
+        verdicts = score([row["id"] for row in tasks], texts)
         solved, reward = (sum(verdict[key] for verdict in verdicts) for key in ("solved", "reward"))
         return {"solved": solved, "count": len(tasks), "mean_reward": reward / len(tasks)}
 
+    if not held_out:
+        trainer.train()
+        print(json.dumps({"step_secs": step_secs}))
+        return
     baseline = evaluate()
     trainer.train()
     print(json.dumps({"baseline": baseline, "final": evaluate()}))

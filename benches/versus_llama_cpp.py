@@ -2,8 +2,9 @@
 """Compare decoding 16 rows with llama.cpp, back to back, on SmolLM2-135M's bf16 weights.
 
 Both decode 64 tokens a row after 256 of prompt. `runner` also applies an adapter, samples, takes log-probs and keeps
-its activations; `llama-batched-bench` only computes logits. It needs tests/peers/requirements.txt, `gguf` from PyPI,
-and on the path a llama.cpp built for this CPU. conda-forge's has no AVX code, so it is no fair peer.
+its activations; `llama-batched-bench` only computes logits. `runner` runs on the benchmark's own completions, which are
+much alike, and on ones that all differ, as llama.cpp's rows do. It needs tests/peers/requirements.txt, `gguf` from
+PyPI, and on the path a llama.cpp built for this CPU. conda-forge's has no AVX code, so it is no fair peer.
 """
 
 import json
@@ -11,7 +12,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from measure import MODEL, argument_parser, execute, print_header, print_row, run_bench, spread, typical
+from measure import ALL_DISTINCT, MODEL, argument_parser, execute, print_header, print_row, run_bench, spread, typical
 
 ROWS, PROMPT_TOKENS, NEW_TOKENS = 16, 256, 64
 
@@ -56,18 +57,17 @@ def their_rate(model: Path, flash_attention: str) -> float:
 
 def main() -> None:
     args = argument_parser(__doc__, repeats=3).parse_args()
-    ours, theirs = [], []
+    rounds = []
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         write_gguf(model)
         for _ in range(args.repeats):
-            steps, _ = run_bench(args.runner, "grpo.max_steps=2")
-            ours.append(ROWS * NEW_TOKENS / typical(steps, "time/decode"))
-            theirs.append(max(their_rate(model, choice) for choice in ("on", "off")))
-    print_header("runner (tokens/s)", "llama.cpp (tokens/s)", "runner / llama.cpp")
-    print_row(
-        spread(ours, 0), spread(theirs, 0), spread([our / their for our, their in zip(ours, theirs, strict=True)])
-    )
+            runs = [run_bench(args.runner, "grpo.max_steps=3", *settings)[0] for settings in ([], [ALL_DISTINCT])]
+            alike, distinct = (ROWS * NEW_TOKENS / typical(steps, "time/decode") for steps in runs)
+            theirs = max(their_rate(model, choice) for choice in ("on", "off"))
+            rounds.append((theirs, alike, alike / theirs, distinct, distinct / theirs))
+    print_header("llama.cpp (tokens/s)", "runner (tokens/s)", "Ratio", "All distinct (tokens/s)", "Ratio")
+    print_row(*(spread(column) for column in zip(*rounds, strict=True)))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Time a GRPO step in `runner` and in tuned TRL, back to back, on the work in bench.toml.
 
-Prints each one's median step time, without the first step, and its peak resident memory. It needs
-tests/peers/requirements.txt, and an otherwise idle machine.
+Prints each one's median step time, without the first step, and its peak resident memory. `runner` also runs with
+completions that share nothing, which would not change TRL's time. It needs tests/peers/requirements.txt, and an
+otherwise idle machine.
 """
 
 import json
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from measure import (
+    ALL_DISTINCT,
     HERE,
     MIB,
     MODEL,
@@ -65,14 +67,20 @@ def main() -> None:
             flags.append("--dtype=float32")
             environment |= AVX2_ONLY
 
-        print_header("runner (s)", "TRL (s)", "TRL / runner", "runner (MiB)", "TRL (MiB)", "TRL / runner", "TRL ran in")
+        of_memory, of_distinct = (
+            ["runner (MiB)", "TRL (MiB)", "TRL / runner"],
+            ["All distinct (s)", "TRL / that", "MiB"],
+        )
+        print_header("runner (s)", "TRL (s)", "TRL / runner", *of_memory, *of_distinct, "TRL ran in")
         rounds = []
         for _ in range(args.repeats):
             steps, ours = run_bench(args.runner, "model.device=cpu", *settings)
             theirs = execute([sys.executable, HERE / "trl_grpo_bench.py", *flags], environment)
+            hot_steps, hot = run_bench(args.runner, "model.device=cpu", ALL_DISTINCT, *settings)
             report = json.loads(theirs.stdout.splitlines()[-1])
             secs, peaks = (typical(steps), report["step_time"]), (ours.peak_bytes / MIB, theirs.peak_bytes / MIB)
-            rounds.append((*secs, secs[1] / secs[0], *peaks, peaks[1] / peaks[0]))
+            distinct = typical(hot_steps), secs[1] / typical(hot_steps), hot.peak_bytes / MIB
+            rounds.append((*secs, secs[1] / secs[0], *peaks, peaks[1] / peaks[0], *distinct))
             print_row(*(f"{value:.2f}" for value in rounds[-1]), f"{report['dtype']}, {report['gflops']} GFLOP/s")
     print_row(*(spread(column) for column in zip(*rounds, strict=True)), "median (range)")
 

@@ -102,9 +102,22 @@ impl Executor {
         code_of(&self.reference, task)
     }
 
-    pub fn execute(&self, attempt: &Attempt) -> Result<Execution> {
+    /// The code that the sandbox would run. Its seeds are fixed, so that code and the task decide the outcome.
+    pub fn sandboxed_code(
+        &self,
+        &Attempt { task, completion, is_thinking, turn, .. }: &Attempt,
+    ) -> Result<Option<String>> {
+        let answer = self.parser.parse(task, completion, is_thinking)?;
+        self.env.sandboxed_code(&Scope { values: values(&task.fields, &answer, turn, None), subject: &task.subject })
+    }
+
+    /// `known` is the outcome of another attempt at the task, with the same [`Self::sandboxed_code`].
+    pub fn execute(&self, attempt: &Attempt, known: Option<&Outcome>) -> Result<Execution> {
         let &Attempt { task, completion, is_thinking, turn, .. } = attempt;
         let answer = self.parser.parse(task, completion, is_thinking)?;
+        if let Some(outcome) = known.cloned() {
+            return Ok(Execution { answer, outcome, action: None });
+        }
         let scope = Scope { values: values(&task.fields, &answer, turn, None), subject: &task.subject };
         let (outcome, action) = self.env.execute(Turn { attempt, answer: &answer, scope: &scope, executor: self })?;
         Ok(Execution { answer, outcome, action })

@@ -27,7 +27,7 @@ use crate::data::{Fields, fields_of};
 use crate::error::Refusal;
 use crate::services::Services;
 use crate::task::Task;
-use crate::template::Template;
+use crate::template::{Scope, Template};
 
 pub struct Env {
     kind: Kind,
@@ -125,12 +125,21 @@ impl Env {
         }
     }
 
+    fn applies(&self, scope: &Scope) -> Result<bool, Refusal> {
+        self.when.as_ref().map_or(Ok(true), |when| when.holds(scope))
+    }
+
+    fn sandboxed_code(&self, scope: &Scope) -> Result<Option<String>> {
+        let candidate = match &self.kind {
+            Kind::Tests(tests) => &tests.candidate,
+            Kind::Grader(grader) => &grader.candidate,
+            Kind::None | Kind::Command(_) | Kind::Remote(_) => return Ok(None),
+        };
+        Ok(self.applies(scope)?.then(|| candidate.code.render(scope)).transpose()?)
+    }
+
     fn execute(&self, turn: Turn) -> Result<Executed> {
-        if self.when.as_ref().map_or(Ok(true), |when| when.holds(turn.scope))? {
-            self.execute_anyway(turn)
-        } else {
-            Ok((self.blank(), None))
-        }
+        if self.applies(turn.scope)? { self.execute_anyway(turn) } else { Ok((self.blank(), None)) }
     }
 
     /// Whatever `env.when` says.

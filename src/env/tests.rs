@@ -102,7 +102,7 @@ struct Known {
 }
 
 pub struct Tests {
-    candidate: Candidate,
+    pub candidate: Candidate,
     visible: Kind,
     hidden: Option<Kind>,
     baseline: Option<Template>,

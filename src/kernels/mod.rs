@@ -141,6 +141,10 @@ pub trait Kernels: Send + Sync {
     fn free_rows(&self, _precision: Precision) -> usize {
         1
     }
+    /// The type that attention takes its keys and values in.
+    fn kv_dtype(&self, precision: Precision) -> DType {
+        if precision == Precision::Bf16 && self.device().is_cpu() { DType::BF16 } else { DType::F32 }
+    }
     /// Whether decoding replays a graph, which costs the same however few of its rows are in use.
     fn decodes_by_graph(&self) -> bool {
         false

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-/// Keys and values, each `[rows, kv_heads * head_dim]`.
+/// Keys and values, each `[rows, kv_heads * head_dim]` in [`super::Kernels::kv_dtype`]. Their gradients are f32.
 #[derive(Clone)]
 pub struct Kv {
     pub keys: Tensor,

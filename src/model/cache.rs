@@ -69,14 +69,15 @@ impl Recorded {
 impl<'a> Cache<'a> {
     /// It has `rows` rows of keys and values, and `slots` recurrent states.
     pub fn new(policy: Policy<'a>, rows: usize, slots: usize, saves_activations: bool) -> Result<Self> {
-        let zeros = |count: usize, widths: Vec<usize>| {
+        let zeros = |count: usize, widths: Vec<usize>, dtype| {
             let tensors =
-                widths.into_iter().map(|width| Tensor::zeros((count, width), DType::F32, policy.kernels().device()));
+                widths.into_iter().map(|width| Tensor::zeros((count, width), dtype, policy.kernels().device()));
             tensors.collect::<candle_core::Result<Vec<_>>>()
         };
         let (mut states, mut per_token, mut per_sequence) = (Vec::new(), Vec::new(), Vec::new());
         for widths in policy.architecture().blocks.iter().map(|block| block.state_widths()) {
-            let (of_tokens, of_sequences) = (zeros(rows, widths.per_token)?, zeros(slots, widths.per_sequence)?);
+            let (of_tokens, of_sequences) =
+                (zeros(rows, widths.per_token, policy.kv_dtype())?, zeros(slots, widths.per_sequence, DType::F32)?);
             states.push([&of_tokens[..], &of_sequences].concat());
             per_token.extend(of_tokens);
             per_sequence.extend(of_sequences);

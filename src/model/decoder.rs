@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::architecture::{Architecture, TensorId};
 use super::blocks::{Activations, Adapter, Context, INPUT, Past, State};
@@ -60,6 +60,10 @@ impl<'a> Policy<'a> {
 
     pub fn architecture(self) -> &'a Architecture {
         &self.decoder.architecture
+    }
+
+    pub(super) fn kv_dtype(self) -> DType {
+        self.kernels().kv_dtype(self.decoder.precision)
     }
 
     pub(super) fn held(self, id: TensorId) -> &'a Held {

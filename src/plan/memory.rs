@@ -157,7 +157,9 @@ impl<'a> Estimator<'a> {
     }
 
     fn cache_bytes(&self, sequences: usize, tokens_each: usize) -> usize {
-        FLOAT * sequences * (tokens_each * self.footprint.cache + self.footprint.states)
+        let is_rounded = self.blueprint.storage.precision == Precision::Bf16 && !self.on_gpu;
+        sequences
+            * (tokens_each * self.footprint.cache * (FLOAT >> usize::from(is_rounded)) + self.footprint.states * FLOAT)
     }
 
     /// With `keeps_cache`, episodes also hold their own copies between turns.

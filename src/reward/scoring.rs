@@ -1,5 +1,6 @@
 //! Scores a batch in three passes: execute each answer, call the reward functions once, and add up the terms.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
@@ -8,7 +9,7 @@ use rayon::prelude::*;
 use super::scope::with_terms;
 use super::{Clock, Evidence, Scorer, Terms, Verdict};
 use crate::data::map_in_order;
-use crate::env::{Attempt, Execution, values};
+use crate::env::{Attempt, Execution, Outcome, values};
 use crate::error::{BrokenTask, Interrupted, Outage};
 use crate::system::secrets::hide;
 use crate::task::Task;
@@ -47,18 +48,22 @@ impl Losses {
 }
 
 impl Scorer {
-    /// Answers in order. Up to `tolerated` verdicts may hold an error instead of a reward.
+    /// Answers in order. Up to `tolerated` verdicts may hold an error instead of a reward. Equal code for one task runs once.
     pub fn score_all(&self, attempts: &[Attempt], clock: Clock, tolerated: usize) -> Result<Vec<Verdict>> {
-        self.score(attempts, clock, &Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: false })
+        let mut seen = HashMap::new();
+        let equals = attempts.iter().enumerate().map(|(index, attempt)| {
+            // An error comes up again when the attempt is executed.
+            let code = self.executor.sandboxed_code(attempt).ok()??;
+            Some(*seen.entry((&attempt.task.id, code)).or_insert(index)).filter(|first| *first != index)
+        });
+        let losses = Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: false };
+        self.score(attempts, &Vec::from_iter(equals), clock, &losses)
     }
 
-    /// The same outside a run, where every broken task is to be named.
+    /// The same outside a run, where every answer runs and every broken task is to be named.
     pub fn score_given(&self, attempts: &[Attempt], tolerated: usize) -> Result<Vec<Verdict>> {
-        self.score(
-            attempts,
-            Clock::default(),
-            &Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: true },
-        )
+        let losses = Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: true };
+        self.score(attempts, &vec![None; attempts.len()], Clock::default(), &losses)
     }
 
     /// Only whether each is solved. The terms, which may be slow or paid for, are left out unless that depends on them.
@@ -68,7 +73,7 @@ impl Scorer {
         }
         let losses = Losses { count: AtomicUsize::new(0), tolerated: attempts.len(), lists_broken_tasks: true };
         let solve = |attempt: &Attempt| {
-            let evidence = match losses.bear(attempt.task, self.execute(attempt))? {
+            let evidence = match losses.bear(attempt.task, self.execute(attempt, None))? {
                 Ok(evidence) => evidence,
                 Err(lost) => return Ok(*lost),
             };
@@ -79,13 +84,26 @@ impl Scorer {
         map_in_order(attempts.par_iter().with_max_len(1), solve)
     }
 
-    fn score<'a>(&self, attempts: &'a [Attempt], clock: Clock, losses: &Losses) -> Result<Vec<Verdict>> {
+    /// `equals` has, for each attempt, an earlier one whose outcome serves it too.
+    fn score<'a>(
+        &self,
+        attempts: &'a [Attempt],
+        equals: &[Option<usize>],
+        clock: Clock,
+        losses: &Losses,
+    ) -> Result<Vec<Verdict>> {
+        let execute = |attempt: &'a Attempt, known: Option<&Outcome>| {
+            crate::system::interrupt::check()?;
+            losses.bear(attempt.task, self.execute(attempt, known))
+        };
         let execute_all = || {
-            let execute = |attempt: &'a Attempt| {
-                crate::system::interrupt::check()?;
-                losses.bear(attempt.task, self.execute(attempt))
-            };
-            map_in_order(attempts.par_iter().with_max_len(1), execute)
+            let all = || attempts.par_iter().zip(equals).with_max_len(1);
+            let firsts =
+                map_in_order(all(), |(attempt, equal)| equal.is_none().then(|| execute(attempt, None)).transpose())?;
+            let known = |first: usize| Some(&firsts[first].as_ref()?.as_ref().ok()?.outcome);
+            let repeats =
+                map_in_order(all(), |(attempt, equal)| equal.map(|first| execute(attempt, known(first))).transpose())?;
+            anyhow::Ok(Vec::from_iter(firsts.into_iter().zip(repeats).filter_map(|(first, repeat)| first.or(repeat))))
         };
         let mut executed = match &self.threads {
             Some(threads) => threads.install(execute_all),
@@ -102,8 +120,8 @@ impl Scorer {
         map_in_order(executed.into_par_iter().with_max_len(1), conclude)
     }
 
-    fn execute<'a>(&self, attempt: &'a Attempt) -> Result<Evidence<'a>> {
-        let (task, Execution { answer, outcome, action }) = (attempt.task, self.executor.execute(attempt)?);
+    fn execute<'a>(&self, attempt: &'a Attempt, known: Option<&Outcome>) -> Result<Evidence<'a>> {
+        let (task, Execution { answer, outcome, action }) = (attempt.task, self.executor.execute(attempt, known)?);
         let scope =
             Scope { values: values(&task.fields, &answer, attempt.turn, Some(&outcome)), subject: &task.subject };
         let verdict = Verdict { action, ..Verdict::default() };

@@ -1,6 +1,6 @@
 //! Shortcuts that must not change a result. What they gain is measured in `benches/`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::Project;
 
@@ -50,6 +50,28 @@ fn activations_are_not_reused_where_training_needs_others() {
         assert_eq!(plan().json()["experiment"]["grpo"]["reuse_activations"], false);
         plan().set("grpo.reuse_activations=true").refuses(&["cannot be reused", cause]);
     }
+}
+
+#[test]
+fn equal_code_for_one_task_runs_once_and_each_answer_keeps_its_own_terms() {
+    let project = Project::new();
+    project.write("grader.py", "import time\ndef grade(task, run):\n    return {'reward': 0, 'at': time.time_ns()}");
+    project
+        .extend("env = { type = 'grader', grader = 'grader.py:grade', code = 'x = {{ (answer.text | length) % 2 }}' }");
+    project
+        .runner("run b.toml --out run --set grpo.max_steps=1 --set grpo.num_generations=12 --set check.before_run=off")
+        .ok();
+    let episodes = project.rows("run/episodes.jsonl", "grpo");
+    let kind = |episode: &Value| {
+        (episode["task_id"].clone(), episode["turns"][0]["completion"].as_str().unwrap().chars().count() % 2)
+    };
+    let mut rewards_differ = false;
+    for (one, other) in episodes.iter().flat_map(|one| episodes.iter().map(move |other| (one, other))) {
+        let ran_once = one["turns"][0]["outcome"]["at"] == other["turns"][0]["outcome"]["at"];
+        assert_eq!(ran_once, kind(one) == kind(other));
+        rewards_differ |= ran_once && one["reward"] != other["reward"];
+    }
+    assert!(rewards_differ);
 }
 
 #[test]

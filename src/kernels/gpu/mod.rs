@@ -106,6 +106,10 @@ impl Kernels for GpuKernels {
         self.driver.device()
     }
 
+    fn kv_dtype(&self, _: Precision) -> DType {
+        DType::F32
+    }
+
     fn decodes_by_graph(&self) -> bool {
         !self.replaced().contains_key(&Operation::Graphs)
     }

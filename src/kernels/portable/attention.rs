@@ -1,6 +1,6 @@
 //! Attention one segment at a time, with its whole score matrix.
 
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, DType, Result, Tensor};
 
 use crate::kernels::{Attended, Attention, AttentionGrads, Kv, Segment};
 
@@ -31,7 +31,7 @@ fn score(input: &Attention, segment: &Segment, first_row: usize) -> Result<Score
         if let Some(prefix) = input.prefix.filter(|_| !segment.prefix.is_empty()) {
             rows = Tensor::cat(&[part(prefix).narrow(0, segment.prefix.start, segment.prefix.len())?, rows], 0)?;
         }
-        split_heads(&rows, kv_heads, input.head_dim)
+        split_heads(&rows.to_dtype(DType::F32)?, kv_heads, input.head_dim)
     };
     let (keys, values) = (visible(|kv| &kv.keys)?, visible(|kv| &kv.values)?);
     let queries = (input.queries.narrow(0, first_row, segment.queries)? * f64::from(input.scale))?;
@@ -73,8 +73,10 @@ pub fn forward(input: &Attention) -> Result<Attended> {
 }
 
 pub fn backward(input: &Attention, dy: &Tensor) -> Result<AttentionGrads> {
-    let zeros =
-        |kv: &Kv| Ok::<_, candle_core::Error>(Kv { keys: kv.keys.zeros_like()?, values: kv.values.zeros_like()? });
+    let zeros = |Kv { keys, .. }: &Kv| {
+        let zeros = || Tensor::zeros(keys.shape(), DType::F32, keys.device());
+        Ok::<_, candle_core::Error>(Kv { keys: zeros()?, values: zeros()? })
+    };
     let (own, prefix) = (zeros(input.own)?, input.prefix.map(zeros).transpose()?);
     let (mut queries, mut row) = (Vec::new(), 0);
     for segment in input.segments {

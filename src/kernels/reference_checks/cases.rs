@@ -45,7 +45,13 @@ impl On<'_> {
     }
 
     fn kv(self, seed: u64, rows: Rows) -> Result<Kv> {
-        Ok(Kv { keys: self.rows(seed, rows)?, values: self.rows(seed + 1, rows)? })
+        Ok(Kv { keys: self.cached(seed, rows)?, values: self.cached(seed + 1, rows)? })
+    }
+
+    /// With an odd number of heads, in the type of a bf16 model's cache.
+    fn cached(self, seed: u64, rows: Rows) -> Result<Tensor> {
+        let (x, precision) = (self.rows(seed, rows)?, [Precision::F32, Precision::Bf16][rows.1 % 2]);
+        x.to_dtype(precision.dtype())?.to_dtype(self.0.kv_dtype(precision))
     }
 
     fn scalars(self, values: impl IntoIterator<Item = f32>) -> Result<Tensor> {
@@ -292,7 +298,7 @@ impl On<'_> {
         let (segments, rows) = (Vec::from_iter((0..decoding).map(row).chain(piece)), decoding + prefill);
         let (cache, spans) = (self.kv(1, (101 + 27 * decoding, kv_heads, head_dim))?, self.0.spans(&segments, window)?);
         let (queries, spans, segments) = (self.rows(3, (rows, heads, head_dim))?, spans.as_ref(), &segments);
-        self.0.store(&cache.keys, &self.rows(4, (rows, kv_heads, head_dim))?, segments, spans)?;
+        self.0.store(&cache.keys, &self.cached(4, (rows, kv_heads, head_dim))?, segments, spans)?;
         let input = Attention {
             queries: &queries,
             own: &cache,
@@ -303,7 +309,7 @@ impl On<'_> {
             scale: 0.9 / (head_dim as f32).sqrt(),
             window,
         };
-        Ok(vec![self.0.attention(&input)?.output, cache.keys])
+        Ok(vec![self.0.attention(&input)?.output, cache.keys.to_dtype(queries.dtype())?])
     }
 
     /// Records products and kernels that allocate, and replays them twice on new inputs.

@@ -1,6 +1,6 @@
 //! Grouped-query self-attention, with or without RoPE, a sliding window, QK-norm and an output gate.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::{
     Activation, Activations, BlockSpec, Context, Gather, Linear, Mixer, MixerSpec, Norm, Past, State, StateWidths,
@@ -10,11 +10,12 @@ use crate::kernels::{Attended, Attention, Gate, Kv};
 use crate::model::architecture::{Registry, Rope};
 use crate::model::params::Grads;
 
-// The backward pass rebuilds each softmax from these four, and it would not sum to 1 if they were rounded.
+// The backward pass rebuilds each softmax, and it would not sum to 1 if these two were rounded afterwards.
 const QUERIES: Activation = Activation::exact("queries");
-const KEYS: Activation = Activation::exact("keys");
-const VALUES: Activation = Activation::exact("values");
 const LOGSUMEXP: Activation = Activation::exact("logsumexp");
+// The KV cache rounds these in the same way.
+const KEYS: Activation = Activation::rounded("keys");
+const VALUES: Activation = Activation::rounded("values");
 const ATTENDED: Activation = Activation::rounded("attended");
 /// The queries and the keys before their norms.
 const UNNORMALIZED: [Activation; 2] = [Activation::rounded("raw queries"), Activation::rounded("raw keys")];
@@ -197,9 +198,14 @@ fn as_kv(state: &[Tensor]) -> Option<Kv> {
     state.first_chunk().map(|[keys, values]| Kv { keys: keys.clone(), values: values.clone() })
 }
 
+fn as_cached(context: Context, x: &Tensor) -> Result<Tensor> {
+    if context.policy.kv_dtype() == DType::BF16 { context.kernels().to_bf16(x) } else { Ok(x.clone()) }
+}
+
 /// A training pass's own keys and values, with a row for each token of each sequence.
 fn own_kv(context: Context, keys: &Tensor, values: &Tensor) -> Result<Kv> {
-    Ok(Kv { keys: context.uploaded.expand(keys)?, values: context.uploaded.expand(values)? })
+    let own = |x| context.uploaded.expand(&as_cached(context, x)?);
+    Ok(Kv { keys: own(keys)?, values: own(values)? })
 }
 
 fn earlier_kv(context: Context) -> Option<Kv> {
@@ -242,8 +248,8 @@ impl Mixer for SelfAttention {
         let own = match (context.past, &earlier) {
             (Past::Cache(_), Some(cache)) => {
                 let (segments, spans) = (&context.pass.segments, context.uploaded.spans[self.window].as_ref());
-                context.kernels().store(&cache.keys, &saved[KEYS], segments, spans)?;
-                context.kernels().store(&cache.values, &saved[VALUES], segments, spans)?;
+                context.kernels().store(&cache.keys, &as_cached(context, &saved[KEYS])?, segments, spans)?;
+                context.kernels().store(&cache.values, &as_cached(context, &saved[VALUES])?, segments, spans)?;
                 cache.clone()
             }
             _ => own_kv(context, &saved[KEYS], &saved[VALUES])?,

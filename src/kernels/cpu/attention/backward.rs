@@ -6,7 +6,7 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Bundle, KEY_BLOCK, Operands, transposed};
 use crate::kernels::cpu::math::{dot, exp};
-use crate::kernels::cpu::tile::{Isa, Right};
+use crate::kernels::cpu::tile::{Isa, Right, vectorized};
 use crate::kernels::cpu::view::{Floats, Out, Scattered, View, fresh, spans};
 use crate::kernels::{Attended, Attention, AttentionGrads, Kv, thread_pool};
 
@@ -67,11 +67,13 @@ pub fn backward(isa: Isa, input: &Attention, attended: &Attended, dy: &Tensor) -
         partials = thread_pool::map(tasks.iter(), |&(head, bundles): &(usize, &[Bundle])| {
             let covering = |in_prefix| KvSums::covering(bundles, in_prefix, operands.head_dim);
             let mut partial = Partial { own: covering(false), prefix: covering(true) };
-            let add_bundle = if isa.width == 16 { add_bundle::<16> } else { add_bundle::<32> };
             for bundle in bundles {
-                // SAFETY: on x86 an `Isa` implies AVX2, and each lane is in one bundle.
+                // SAFETY: each lane is in one bundle.
                 unsafe {
-                    let rows = add_bundle(&operands, &upstream, head, bundle, &mut partial);
+                    let rows = match isa.width {
+                        16 => vectorized!(isa, add_bundle::<16>(&operands, &upstream, head, bundle, &mut partial)),
+                        _ => vectorized!(isa, add_bundle::<32>(&operands, &upstream, head, bundle, &mut partial)),
+                    };
                     for (lane, row) in bundle.lanes.clone().zip(rows.chunks(operands.head_dim)) {
                         queries.write(operands.span_of(head, lane).start, row, operands.scale);
                     }
@@ -98,8 +100,8 @@ pub fn backward(isa: Isa, input: &Attention, attended: &Attended, dy: &Tensor) -
 }
 
 /// Returns the gradient of the scaled queries, `[lanes][head_dim]`.
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-unsafe fn add_bundle<const W: usize>(
+#[inline(always)]
+fn add_bundle<const W: usize>(
     operands: &Operands,
     upstream: &Upstream,
     head: usize,
@@ -119,13 +121,13 @@ unsafe fn add_bundle<const W: usize>(
         means[index] = dot(&upstream.output[span.clone()], &upstream.dy[span]);
     }
 
-    let mut d_queries = vec![0.0; head_dim * W];
+    let (mut d_queries, scratch) = (vec![0.0; head_dim * W], &mut operands.scratch());
     let (mut weights, mut d_scores) = ([[0.0; W]; KEY_BLOCK], [[0.0; W]; KEY_BLOCK]);
     for sight in &bundle.sights {
         let target = if sight.in_prefix { &mut partial.prefix } else { &mut partial.own };
         for rows in spans(sight.keys.clone(), KEY_BLOCK) {
             let count = rows.len();
-            let [keys, values] = operands.keys_and_values(sight.in_prefix, head, rows.clone());
+            let [keys, values] = operands.keys_and_values(sight, head, rows.clone(), scratch);
             let (weights, d_scores) = (&mut weights[..count], &mut d_scores[..count]);
             isa.multiply(
                 keys,

@@ -8,7 +8,7 @@ use candle_core::{Device, Result, Tensor};
 use super::{Bundle, KEY_BLOCK, Operands, Sight, transposed};
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::math::{exp, larger, largest};
-use crate::kernels::cpu::tile::{Isa, Right};
+use crate::kernels::cpu::tile::{Isa, Right, vectorized};
 use crate::kernels::cpu::view::{Out, Scattered, View, fresh, spans};
 use crate::kernels::{Attended, Attention, thread_pool};
 
@@ -35,10 +35,12 @@ pub fn forward(isa: Isa, input: &Attention) -> Result<Attended> {
     let mut logsumexp = vec![0.0; operands.queries.len() / head_dim];
     let write = |output: &mut _| {
         let output = Scattered::new(output);
-        // SAFETY: on x86 an `Isa` implies AVX2, and each lane is in one bundle.
+        // SAFETY: each lane is in one bundle.
         let attend = |&(head, bundle): &(usize, &Bundle)| unsafe {
-            let attend = if isa.width == 16 { attend::<16> } else { attend::<32> };
-            let Running { mut tops, masses, sums } = attend(&operands, head, bundle);
+            let Running { mut tops, masses, sums } = match isa.width {
+                16 => vectorized!(isa, attend::<16>(&operands, head, bundle)),
+                _ => vectorized!(isa, attend::<32>(&operands, head, bundle)),
+            };
             for (index, (lane, sums)) in bundle.lanes.clone().zip(sums.chunks(head_dim)).enumerate() {
                 output.write(operands.span_of(head, lane).start, sums, masses[index].recip());
                 tops[index] += masses[index].ln();
@@ -60,18 +62,19 @@ pub fn forward(isa: Isa, input: &Attention) -> Result<Attended> {
     })
 }
 
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-unsafe fn attend<const W: usize>(operands: &Operands, head: usize, bundle: &Bundle) -> Running {
+#[inline(always)]
+fn attend<const W: usize>(operands: &Operands, head: usize, bundle: &Bundle) -> Running {
     let (isa, head_dim) = (operands.isa, operands.head_dim);
+    bundle.sights.iter().take(2).for_each(|sight| operands.prefetch(sight, head, sight.keys.start));
     let queries = operands.gather(&operands.queries, head, bundle, operands.scale, head_dim);
     let query_panel = transposed(&queries, W, head_dim);
     let is_narrow = |sight: &&Sight| sight.lanes.len() <= NARROW;
 
     let (mut tops, mut masses, mut sums) = ([NO_SCORE; W], [0.0; W], vec![[0.0; W]; head_dim]);
-    let mut block = [[0.0; W]; KEY_BLOCK];
+    let (mut block, scratch) = ([[0.0; W]; KEY_BLOCK], &mut operands.scratch());
     for sight in bundle.sights.iter().filter(|sight| !is_narrow(sight)) {
         for rows in spans(sight.keys.clone(), KEY_BLOCK) {
-            let [keys, values] = operands.keys_and_values(sight.in_prefix, head, rows.clone());
+            let [keys, values] = operands.keys_and_values(sight, head, rows.clone(), scratch);
             let scores = &mut block[..rows.len()];
             let mut out = Out::new(scores.as_flattened_mut(), rows.len(), W);
             isa.multiply(keys, Right::rows(&query_panel, W, W), &mut out, false);
@@ -84,9 +87,10 @@ unsafe fn attend<const W: usize>(operands: &Operands, head: usize, bundle: &Bund
     let mut running =
         Running { tops: tops.to_vec(), masses: masses.to_vec(), sums: transposed(sums.as_flattened(), head_dim, W) };
     let mut panels = Vec::new();
-    for sight in bundle.sights.iter().filter(is_narrow) {
-        panels.resize(KEY_BLOCK * head_dim.next_multiple_of(W), 0.0);
-        attend_narrowly(operands, head, sight, &queries, &mut panels, &mut running);
+    for (index, sight) in bundle.sights.iter().enumerate().filter(|(_, sight)| is_narrow(sight)) {
+        bundle.sights.get(index + 1).into_iter().for_each(|next| operands.prefetch(next, head, next.keys.start));
+        panels.resize(KEY_BLOCK * head_dim, 0.0);
+        attend_narrowly(operands, head, sight, &queries, &mut panels, scratch, &mut running);
     }
     running
 }
@@ -120,13 +124,14 @@ fn weigh<const W: usize>(scores: &mut [[f32; W]], tops: &mut [f32; W], masses: &
 }
 
 /// The same sums with the operands' roles swapped: the lanes are rows, and the panels are made of keys.
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+#[inline(always)]
 fn attend_narrowly(
     operands: &Operands,
     head: usize,
     sight: &Sight,
     queries: &[f32],
     panels: &mut [f32],
+    scratch: &mut [Vec<f32>; 2],
     running: &mut Running,
 ) {
     let (isa, head_dim, lanes) = (operands.isa, operands.head_dim, sight.lanes.len());
@@ -134,14 +139,16 @@ fn attend_narrowly(
     let (queries, sums) = (View::new(&queries[own.clone()], lanes, head_dim), &mut running.sums[own]);
     let mut block = [[0.0; KEY_BLOCK]; NARROW];
     for rows in spans(sight.keys.clone(), KEY_BLOCK) {
-        let [keys, values] = operands.keys_and_values(sight.in_prefix, head, rows.clone());
-        convert::copy(keys.t(), panels, KEY_BLOCK);
+        let [keys, values] = operands.keys_and_values(sight, head, rows.clone(), scratch);
+        // SAFETY: on x86 an `Isa` implies AVX2.
+        unsafe { convert::copy(keys.t(), panels, KEY_BLOCK) };
         let (mut out, whole) = (Out::new(block.as_flattened_mut(), lanes, KEY_BLOCK), isa.width / 2);
         let right = Right::rows(panels, KEY_BLOCK, isa.width);
         isa.multiply(queries, right, &mut out.part(0..lanes, 0..rows.len().next_multiple_of(whole)), false);
         for ((lane, scores), sums) in sight.lanes.clone().zip(&mut block).zip(sums.chunks_mut(head_dim)) {
             let seen =
                 if sight.in_prefix { rows.end } else { (lane as isize - sight.diagonal) as usize / operands.group + 1 };
+            let scores = &mut scores[..rows.len().next_multiple_of(16)];
             scores[seen.clamp(rows.start, rows.end) - rows.start..].fill(f32::NEG_INFINITY);
             let oldest = sight.oldest.get(lane).map_or(0, |oldest| *oldest as usize);
             scores[..oldest.clamp(rows.start, rows.end) - rows.start].fill(f32::NEG_INFINITY);
@@ -152,13 +159,7 @@ fn attend_narrowly(
             running.tops[lane] = top;
             running.masses[lane] = scores[..rows.len()].iter().fold(running.masses[lane] * fade, |mass, x| mass + x);
         }
-        let padded = head_dim.next_multiple_of(isa.width);
-        let values = if padded == head_dim {
-            Right::rows(values.data, values.row_step, isa.width)
-        } else {
-            convert::copy(values, panels, padded);
-            Right::rows(panels, padded, isa.width)
-        };
+        let values = Right::rows(values.data, values.row_step, isa.width);
         let weights = View::new(block.as_flattened(), lanes, KEY_BLOCK).part(0..lanes, 0..rows.len());
         isa.multiply(weights, values, &mut Out::new(sums, lanes, head_dim), true);
     }

@@ -2,10 +2,11 @@
 //!
 //! A *lane* is one query head of one token. A *bundle* is a panel's width of consecutive lanes that
 //! share a key head and a prefix, so a group's completions read their prompt together even when
-//! decoding. Scores are computed transposed, `[keys, lanes]`: keys and values are then used where
-//! they lie, and the softmax runs down columns. This file cuts the work into bundles.
+//! decoding. Scores are computed transposed, `[keys, lanes]`: keys and values then need no
+//! transposing, and the softmax runs down columns. This file cuts the work into bundles.
 
 mod backward;
+mod cached;
 mod forward;
 
 use std::ops::Range;
@@ -15,6 +16,7 @@ use candle_core::Result;
 pub use backward::backward;
 pub use forward::forward;
 
+use self::cached::Cached;
 use super::tile::Isa;
 use super::view::{Floats, View, spans};
 use crate::kernels::{Attention, Kv};
@@ -41,8 +43,8 @@ struct Bundle {
 struct Operands<'a> {
     isa: Isa,
     queries: Floats<'a>,
-    own: [Floats<'a>; 2],
-    prefix: Option<[Floats<'a>; 2]>,
+    own: [Cached<'a>; 2],
+    prefix: Option<[Cached<'a>; 2]>,
     head_dim: usize,
     kv_heads: usize,
     /// Query heads per key head.
@@ -54,7 +56,7 @@ struct Operands<'a> {
 
 impl<'a> Operands<'a> {
     fn new(isa: Isa, input: &Attention<'a>) -> Result<Self> {
-        let lock = |kv: &'a Kv| Ok::<_, candle_core::Error>([Floats::of(&kv.keys)?, Floats::of(&kv.values)?]);
+        let lock = |kv: &'a Kv| Ok::<_, candle_core::Error>([Cached::of(&kv.keys)?, Cached::of(&kv.values)?]);
         let kv_width = input.own.keys.dim(1)?;
         let group = input.queries.dim(1)? / kv_width;
         Ok(Self {
@@ -91,13 +93,41 @@ impl<'a> Operands<'a> {
         rows
     }
 
-    /// The keys and the values in `rows`, for one head.
-    fn keys_and_values(&self, in_prefix: bool, kv_head: usize, rows: Range<usize>) -> [View<'_>; 2] {
-        let source = if in_prefix { self.prefix.as_ref().expect("a segment names a prefix") } else { &self.own };
-        let (width, first) = (self.kv_heads * self.head_dim, kv_head * self.head_dim);
-        source
-            .each_ref()
-            .map(|all| View::new(all, all.len() / width, width).part(rows.clone(), first..first + self.head_dim))
+    /// Room for a block of keys and one of values, in f32.
+    fn scratch(&self) -> [Vec<f32>; 2] {
+        [(); 2].map(|()| vec![0.0; KEY_BLOCK * self.head_dim.next_multiple_of(self.isa.width)])
+    }
+
+    /// Widens one head's keys and values in `rows`. Each of their rows is padded to whole panels.
+    #[inline(always)]
+    fn keys_and_values<'s>(
+        &self,
+        sight: &Sight,
+        kv_head: usize,
+        rows: Range<usize>,
+        [keys, values]: &'s mut [Vec<f32>; 2],
+    ) -> [View<'s>; 2] {
+        let (source, step) = (self.source(sight), keys.len() / KEY_BLOCK);
+        let cols = kv_head * self.head_dim..(kv_head + 1) * self.head_dim;
+        self.prefetch(sight, kv_head, rows.end);
+        source[0].widen(rows.clone(), cols.clone(), keys, step);
+        source[1].widen(rows.clone(), cols, values, step);
+        [&*keys, &*values].map(|block| View::new(block, rows.len(), step).part(0..rows.len(), 0..self.head_dim))
+    }
+
+    /// Fetches a sight's block of keys and values that starts at the row `from`, if it has one.
+    #[inline(always)]
+    fn prefetch(&self, sight: &Sight, kv_head: usize, from: usize) {
+        for cached in self.source(sight) {
+            cached.prefetch(
+                from..sight.keys.end.min(from + KEY_BLOCK),
+                kv_head * self.head_dim..(kv_head + 1) * self.head_dim,
+            );
+        }
+    }
+
+    fn source(&self, sight: &Sight) -> &[Cached<'a>; 2] {
+        if sight.in_prefix { self.prefix.as_ref().expect("a segment names a prefix") } else { &self.own }
     }
 
     /// Sets the scores that lanes may not see to minus infinity.
@@ -173,9 +203,11 @@ impl Bundle {
 }
 
 /// `[cols][rows]` from the first `cols` of each of `rows` rows.
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
 fn transposed(data: &[f32], rows: usize, cols: usize) -> Vec<f32> {
     let mut out = vec![0.0; rows * cols];
-    super::convert::copy(View::new(data, rows, data.len() / rows).part(0..rows, 0..cols).t(), &mut out, rows);
+    // SAFETY: this module runs only for an `Isa`, which on x86 implies AVX2.
+    unsafe {
+        super::convert::copy(View::new(data, rows, data.len() / rows).part(0..rows, 0..cols).t(), &mut out, rows)
+    };
     out
 }
