@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::tile::{self, Isa, Lanes, Tile, lanes};
+use super::tile::{self, Isa, Lanes, OnLanes, Tile, lanes};
 use crate::kernels::quant::NF4;
 
 // Two registers to a vector, so that a tile's sums fill 24 of the 32.
@@ -46,4 +46,10 @@ pub fn expand_nf4(words: [u32; 8], scales: [f32; 8]) -> [[f32; 8]; 8] {
 #[inline(always)]
 pub fn vectorized<R>(_: Isa, work: impl FnOnce() -> R) -> R {
     work()
+}
+
+#[inline(always)]
+pub fn with_lanes<W: OnLanes>(_: Isa, work: W) -> W::Output {
+    // SAFETY: every aarch64 CPU has NEON.
+    unsafe { work.run::<[float32x4_t; 2]>() }
 }

@@ -56,6 +56,14 @@ pub trait Lanes: Copy {
     }
 }
 
+/// Work that is written once for any vector register. `arch::with_lanes` runs it on an [`Isa`]'s.
+pub trait OnLanes {
+    type Output;
+    /// # Safety
+    /// The CPU has `V`'s features.
+    unsafe fn run<V: Lanes>(self) -> Self::Output;
+}
+
 /// Implements [`Lanes`] with one expression per method.
 macro_rules! lanes {
     ($vector:ty, $count:literal; $(fn $name:ident $arguments:tt $(-> $result:ty)? = $body:expr;)*) => {

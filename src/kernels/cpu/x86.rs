@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::convert;
-use super::tile::{self, Isa, Lanes, Pairing, Tile, lanes};
+use super::tile::{self, Isa, Lanes, OnLanes, Pairing, Tile, lanes};
 use crate::kernels::quant::NF4;
 
 const HIGH_HALF: i32 = !0xffff;
@@ -57,6 +57,23 @@ pub fn vectorized<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
     }
     // SAFETY: an `Isa` comes only from detection.
     unsafe { if isa.has_avx512 { with_avx512(work) } else { with_avx2(work) } }
+}
+
+#[inline(always)]
+pub fn with_lanes<W: OnLanes>(isa: Isa, work: W) -> W::Output {
+    // SAFETY: each side is compiled for its vector's features, and runs only where they were detected.
+    match isa.has_avx512 {
+        true => vectorized(
+            Isa { has_avx512: true, ..isa },
+            #[inline(always)]
+            || unsafe { work.run::<__m512>() },
+        ),
+        false => vectorized(
+            Isa { has_avx512: false, ..isa },
+            #[inline(always)]
+            || unsafe { work.run::<__m256>() },
+        ),
+    }
 }
 
 /// Fastest first.

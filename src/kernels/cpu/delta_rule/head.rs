@@ -1,10 +1,12 @@
 //! One head's sweeps over one sequence. The backward pass keeps no state for each token: it makes four sweeps.
 
-use super::state::{Block, Lanes, Rows, ZEROS};
+use super::state::{Block, Columns, Rows, ZEROS};
 use crate::kernels::cpu::math::dot;
+use crate::kernels::cpu::tile::Isa;
 
 /// One run of one value head.
 pub struct Head<'a> {
+    pub isa: Isa,
     pub queries: &'a Rows,
     pub keys: &'a Rows,
     pub values: Rows,
@@ -25,7 +27,7 @@ impl Head<'_> {
     /// Sweeps over the tokens. `visit` gets each one's number, its value less what the state held for its key, its
     /// output, and the state after it.
     #[inline(always)]
-    pub fn sweep(&self, block: usize, mut state: Block, mut visit: impl FnMut(usize, Lanes, Lanes, &Block)) {
+    pub fn sweep(&self, block: usize, mut state: Block, mut visit: impl FnMut(usize, Columns, Columns, &Block)) {
         let (last, mut held) = (self.decay.len() - 1, state.probe(self.keys.row(0)));
         for token in 0..=last {
             let (decay, next_key) = (self.decay[token], self.keys.row(last.min(token + 1)));
@@ -51,16 +53,17 @@ impl Head<'_> {
         let (mut d_beta, mut d_start, mut d_decay) = (vec![0.0; count], vec![0.0; key_dim * value_dim], 0.0);
         let (mut residuals, mut steps) = (vec![ZEROS; count], vec![0.0; count]);
         for block in 0..self.values.blocks {
-            let mut d_state = Block::of(d_end, key_dim, block);
+            let mut d_state = Block::of(self.isa, d_end, key_dim, block);
             self.sweep(
                 block,
-                Block::of(start, key_dim, block),
+                Block::of(self.isa, start, key_dim, block),
                 #[inline(always)]
                 |token, residual, output, state| {
                     residuals[token] = residual;
                     steps[token] += dot(&output.0, &dy.at(token, block).0);
                     if token + 1 == count {
-                        d_decay += f64::from(dot(bytemuck::cast_slice(&state.0), bytemuck::cast_slice(&d_state.0)));
+                        d_decay +=
+                            f64::from(dot(bytemuck::cast_slice(&state.rows), bytemuck::cast_slice(&d_state.rows)));
                     }
                 },
             );
@@ -80,7 +83,7 @@ impl Head<'_> {
         // Queries and keys get sums along a state's rows, so their sweeps are over its transpose.
         let [d_queries, d_keys] = d_qk;
         for block in 0..self.keys.blocks {
-            let mut state = Block::transposed(start, value_dim, block);
+            let mut state = Block::transposed(self.isa, start, value_dim, block);
             let mut held = state.probe(d_values.row(0));
             for token in 0..count {
                 d_keys.set(token, block, d_keys.at(token, block).plus(-self.decay[token], &held));
@@ -90,7 +93,7 @@ impl Head<'_> {
                 d_queries.set(token, block, d_queries.at(token, block).plus(1.0, &d_query));
                 held = for_next;
             }
-            let mut d_state = Block::transposed(d_end, value_dim, block);
+            let mut d_state = Block::transposed(self.isa, d_end, value_dim, block);
             for token in (0..count).rev() {
                 let (next, decay, weight) = self.after(token);
                 let erased = (d_values.row(next), self.keys.at(next, block).times(-decay * weight));

@@ -1,6 +1,6 @@
 //! The gated delta rule in its recurrent form, so that a token's result is the same to the bit in every kind of pass.
 //!
-//! A state's columns evolve apart. So a sweep over a sequence takes [`LANES`] of them at a time, which stay in the L1
+//! A state's columns evolve apart. So a sweep over a sequence takes [`COLUMNS`] of them at a time, which stay in the L1
 //! cache. This file cuts the work into heads.
 
 mod head;
@@ -11,14 +11,15 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor};
 
 use self::head::Head;
-use self::state::{Block, LANES, Rows};
+use self::state::{Block, COLUMNS, Rows};
 use super::math::{add_scaled, dot};
-use super::overwrite;
 use super::tile::{Isa, vectorized};
 use super::view::{Disjoint, Floats};
+use super::{arch, overwrite};
 use crate::kernels::{DeltaHeads, DeltaRule, Run, thread_pool};
 
 struct Operands<'a> {
+    isa: Isa,
     qkv: Floats<'a>,
     log_decay: Floats<'a>,
     beta: Floats<'a>,
@@ -35,10 +36,11 @@ struct Normalized {
 }
 
 impl<'a> Operands<'a> {
-    fn new(input: &DeltaRule<'a>) -> Result<Self> {
+    fn new(isa: Isa, input: &DeltaRule<'a>) -> Result<Self> {
         let of_run =
             |(run, rows): (_, Range<usize>)| (0..input.heads.key_heads).map(move |head| (run, rows.clone(), head));
         Ok(Self {
+            isa,
             qkv: Floats::of(input.qkv)?,
             log_decay: Floats::of(input.log_decay)?,
             beta: Floats::of(input.beta)?,
@@ -82,6 +84,7 @@ impl<'a> Operands<'a> {
     fn head<'h>(&self, [queries, keys]: &'h [Normalized; 2], rows: Range<usize>, head: usize) -> Head<'h> {
         let (DeltaHeads { value_heads, value_dim, .. }, [width, ..]) = (self.heads, self.heads.widths());
         Head {
+            isa: self.isa,
             queries: &queries.rows,
             keys: &keys.rows,
             decay: rows.clone().map(|row| self.log_decay[row * value_heads + head].exp()).collect(),
@@ -92,7 +95,7 @@ impl<'a> Operands<'a> {
 }
 
 pub fn forward(isa: Isa, input: &DeltaRule) -> Result<Tensor> {
-    let (operands, DeltaHeads { value_heads, key_dim, value_dim, .. }) = (Operands::new(input)?, input.heads);
+    let (operands, DeltaHeads { value_heads, key_dim, value_dim, .. }) = (Operands::new(isa, input)?, input.heads);
     let mut y = vec![0.0; input.qkv.dim(0)? * value_heads * value_dim];
     overwrite(input.states, |states| {
         let (states, y) = (&Disjoint::new(states), &Disjoint::new(&mut y));
@@ -103,16 +106,20 @@ pub fn forward(isa: Isa, input: &DeltaRule) -> Result<Tensor> {
                     [operands.normalized(0, rows.clone(), *key_head), operands.normalized(1, rows.clone(), *key_head)];
                 for index in operands.value_heads(*key_head) {
                     let head = operands.head(&normalized, rows.clone(), index);
+                    // The blocks are read in strides, which the hardware does not foresee.
+                    for (at, count) in run.from.iter().map(|slot| operands.state(*slot, index)) {
+                        states.read(at, count).chunks(16).for_each(|line| arch::prefetch(line.as_ptr()));
+                    }
                     for block in 0..head.values.blocks {
                         let start =
                             run.from.map(|slot| operands.state(slot, index)).map(|(at, count)| states.read(at, count));
                         head.sweep(
                             block,
-                            Block::of(start, key_dim, block),
+                            Block::of(isa, start, key_dim, block),
                             #[inline(always)]
                             |token, _, output, state| {
-                                let at = ((rows.start + token) * value_heads + index) * value_dim + block * LANES;
-                                let count = LANES.min(value_dim - block * LANES);
+                                let at = ((rows.start + token) * value_heads + index) * value_dim + block * COLUMNS;
+                                let count = COLUMNS.min(value_dim - block * COLUMNS);
                                 y.part(at, count).copy_from_slice(&output.0[..count]);
                                 if let Some((at, count)) = run.slot_after(token).map(|slot| operands.state(slot, index))
                                 {
@@ -129,7 +136,8 @@ pub fn forward(isa: Isa, input: &DeltaRule) -> Result<Tensor> {
 }
 
 pub fn backward(isa: Isa, input: &DeltaRule, dy: &Tensor, d_states: &Tensor) -> Result<[Tensor; 3]> {
-    let (operands, DeltaHeads { key_heads, value_heads, key_dim, value_dim }) = (Operands::new(input)?, input.heads);
+    let (operands, DeltaHeads { key_heads, value_heads, key_dim, value_dim }) =
+        (Operands::new(isa, input)?, input.heads);
     let (states, dy, width) = (Floats::of(input.states)?, Floats::of(dy)?, operands.width());
     let mut all = [operands.qkv.len(), operands.beta.len(), operands.beta.len()].map(|count| vec![0.0; count]);
     overwrite(d_states, |d_states| {

@@ -3,16 +3,19 @@
 use std::ops::Range;
 
 use crate::kernels::cpu::math::add_scaled;
+use crate::kernels::cpu::tile::{Isa, Lanes, OnLanes};
+use crate::kernels::cpu::view::View;
+use crate::kernels::cpu::{arch, convert};
 
-pub const LANES: usize = 32;
+pub const COLUMNS: usize = 32;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-pub struct Lanes(pub [f32; LANES]);
+pub struct Columns(pub [f32; COLUMNS]);
 
-pub const ZEROS: Lanes = Lanes([0.0; LANES]);
+pub const ZEROS: Columns = Columns([0.0; COLUMNS]);
 
-impl Lanes {
+impl Columns {
     #[inline(always)]
     pub fn times(mut self, factor: f32) -> Self {
         self.0.iter_mut().for_each(|value| *value *= factor);
@@ -27,16 +30,16 @@ impl Lanes {
     }
 }
 
-/// A matrix whose rows are padded with zeros to whole [`Lanes`].
+/// A matrix whose rows are padded with zeros to whole [`Columns`].
 pub struct Rows {
-    lanes: Vec<Lanes>,
+    columns: Vec<Columns>,
     pub width: usize,
     pub blocks: usize,
 }
 
 impl Rows {
     pub fn zeros(rows: usize, width: usize) -> Self {
-        Self { lanes: vec![ZEROS; rows * width.div_ceil(LANES)], width, blocks: width.div_ceil(LANES) }
+        Self { columns: vec![ZEROS; rows * width.div_ceil(COLUMNS)], width, blocks: width.div_ceil(COLUMNS) }
     }
 
     /// These rows and columns of a matrix that is `step` wide.
@@ -49,72 +52,72 @@ impl Rows {
 
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[f32] {
-        &bytemuck::cast_slice(&self.lanes[row * self.blocks..])[..self.width]
+        &bytemuck::cast_slice(&self.columns[row * self.blocks..])[..self.width]
     }
 
     #[inline(always)]
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
-        &mut bytemuck::cast_slice_mut(&mut self.lanes[row * self.blocks..])[..self.width]
+        &mut bytemuck::cast_slice_mut(&mut self.columns[row * self.blocks..])[..self.width]
     }
 
     #[inline(always)]
-    pub fn at(&self, row: usize, block: usize) -> &Lanes {
-        &self.lanes[row * self.blocks + block]
+    pub fn at(&self, row: usize, block: usize) -> &Columns {
+        &self.columns[row * self.blocks + block]
     }
 
     #[inline(always)]
-    pub fn set(&mut self, row: usize, block: usize, lanes: Lanes) {
-        self.lanes[row * self.blocks + block] = lanes;
+    pub fn set(&mut self, row: usize, block: usize, columns: Columns) {
+        self.columns[row * self.blocks + block] = columns;
     }
 }
 
 /// Some columns of a state, or of its transpose.
-pub struct Block(pub Vec<Lanes>);
+pub struct Block {
+    isa: Isa,
+    pub rows: Vec<Columns>,
+}
 
 impl Block {
     /// `state` has `rows` rows. `None` is zeros.
     #[inline(always)]
-    pub fn of(state: Option<&[f32]>, rows: usize, block: usize) -> Self {
-        let Some(state) = state else { return Self(vec![ZEROS; rows]) };
-        let lanes = |row: &[f32]| match row[block * LANES..].first_chunk() {
-            Some(whole) => Lanes(*whole),
-            None => Lanes(std::array::from_fn(|lane| row.get(block * LANES + lane).copied().unwrap_or(0.0))),
-        };
-        let mut all = Vec::with_capacity(rows);
-        for row in state.chunks(state.len() / rows) {
-            all.push(lanes(row));
+    pub fn of(isa: Isa, state: Option<&[f32]>, rows: usize, block: usize) -> Self {
+        let (mut all, state) = (vec![ZEROS; rows], state.unwrap_or_default());
+        for (columns, row) in all.iter_mut().zip(state.chunks((state.len() / rows).max(1))) {
+            match row[block * COLUMNS..].first_chunk() {
+                Some(whole) => columns.0 = *whole,
+                None => columns.0[..row.len() - block * COLUMNS].copy_from_slice(&row[block * COLUMNS..]),
+            }
         }
-        Self(all)
+        Self { isa, rows: all }
     }
 
     /// The transpose of rows of a state that has `cols` columns.
-    pub fn transposed(state: Option<&[f32]>, cols: usize, block: usize) -> Self {
+    pub fn transposed(isa: Isa, state: Option<&[f32]>, cols: usize, block: usize) -> Self {
         let mut all = vec![ZEROS; cols];
-        for (lane, row) in state.unwrap_or_default().chunks(cols).skip(block * LANES).take(LANES).enumerate() {
-            all.iter_mut().zip(row).for_each(|(lanes, value)| lanes.0[lane] = *value);
+        if let Some(state) = state {
+            let band = block * COLUMNS..(state.len() / cols).min((block + 1) * COLUMNS);
+            let band = View::new(state, state.len() / cols, cols).part(band, 0..cols);
+            // SAFETY: on x86 an `Isa` implies AVX2.
+            unsafe { convert::copy(band.t(), bytemuck::cast_slice_mut(&mut all), COLUMNS) }
         }
-        Self(all)
+        Self { isa, rows: all }
     }
 
     #[inline(always)]
     pub fn write(&self, state: &mut [f32], block: usize) {
-        let cols = state.len() / self.0.len();
-        for (lanes, row) in self.0.iter().zip(state.chunks_mut(cols)) {
-            match row[block * LANES..].first_chunk_mut() {
-                Some(whole) => *whole = lanes.0,
-                None => row[block * LANES..].copy_from_slice(&lanes.0[..cols - block * LANES]),
+        let cols = state.len() / self.rows.len();
+        for (columns, row) in self.rows.iter().zip(state.chunks_mut(cols)) {
+            match row[block * COLUMNS..].first_chunk_mut() {
+                Some(whole) => *whole = columns.0,
+                None => row[block * COLUMNS..].copy_from_slice(&columns.0[..cols - block * COLUMNS]),
             }
         }
     }
 
     /// `probe · block`
     #[inline(always)]
-    pub fn probe(&self, probe: &[f32]) -> Lanes {
-        let mut sum = ZEROS;
-        for (row, factor) in self.0.iter().zip(probe) {
-            sum = sum.plus(*factor, row);
-        }
-        sum
+    pub fn probe(&mut self, probe: &[f32]) -> Columns {
+        self.update(1.0, [], [probe])[0]
     }
 
     /// Multiplies the block by `decay` and adds each outer product. Returns each of the `probes` times the result.
@@ -122,21 +125,61 @@ impl Block {
     pub fn update<const U: usize, const P: usize>(
         &mut self,
         decay: f32,
-        outer: [(&[f32], Lanes); U],
+        outer: [(&[f32], Columns); U],
         probes: [&[f32]; P],
-    ) -> [Lanes; P] {
-        let (mut sums, rows) = ([ZEROS; P], self.0.len());
+    ) -> [Columns; P] {
+        let rows = self.rows.len();
         assert!(outer.iter().all(|(left, _)| left.len() == rows) && probes.iter().all(|probe| probe.len() == rows));
-        for index in 0..rows {
-            let mut row = self.0[index].times(decay);
-            for (left, right) in &outer {
-                row = row.plus(left[index], right);
+        arch::with_lanes(self.isa, Update { rows: &mut self.rows, decay, outer: &outer, probes })
+    }
+}
+
+/// Each slice is as long as `rows`. With no outer product, the rows are only read.
+struct Update<'a, const U: usize, const P: usize> {
+    rows: &'a mut [Columns],
+    decay: f32,
+    outer: &'a [(&'a [f32], Columns); U],
+    probes: [&'a [f32]; P],
+}
+
+impl<const U: usize, const P: usize> OnLanes for Update<'_, U, P> {
+    type Output = [Columns; P];
+
+    #[inline(always)]
+    unsafe fn run<V: Lanes>(self) -> [Columns; P] {
+        let mut results = [ZEROS; P];
+        // SAFETY: the caller has the CPU features, and a row has room for two vectors from each `first` on.
+        unsafe {
+            let (zero, decay) = (V::splat(0.0), V::splat(self.decay));
+            for first in (0..COLUMNS).step_by(2 * V::COUNT) {
+                let (mut rights, mut sums) = ([[zero; 2]; U], [[zero; 2]; P]);
+                for half in 0..2 {
+                    for (rights, (_, right)) in rights.iter_mut().zip(self.outer) {
+                        rights[half] = V::load(right.0.as_ptr().add(first + half * V::COUNT));
+                    }
+                }
+                for (index, row) in self.rows.iter_mut().enumerate() {
+                    for half in 0..2 {
+                        let place = row.0.as_mut_ptr().add(first + half * V::COUNT);
+                        let mut values = V::load(place);
+                        if U > 0 {
+                            values = zero.add_product(values, decay);
+                            for (rights, (left, _)) in rights.iter().zip(self.outer) {
+                                values = values.add_product(V::splat(*left.get_unchecked(index)), rights[half]);
+                            }
+                            values.store(place);
+                        }
+                        for (sums, probe) in sums.iter_mut().zip(self.probes) {
+                            sums[half] = sums[half].add_product(V::splat(*probe.get_unchecked(index)), values);
+                        }
+                    }
+                }
+                for (result, sums) in results.iter_mut().zip(sums) {
+                    sums[0].store(result.0.as_mut_ptr().add(first));
+                    sums[1].store(result.0.as_mut_ptr().add(first + V::COUNT));
+                }
             }
-            for (sum, probe) in sums.iter_mut().zip(probes) {
-                *sum = sum.plus(probe[index], &row);
-            }
-            self.0[index] = row;
         }
-        sums
+        results
     }
 }
