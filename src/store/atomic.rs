@@ -55,6 +55,17 @@ pub fn remove_folder(path: &Path) -> Result<()> {
     remove().with_context(|| format!("cannot remove {}", path.display()))
 }
 
+/// Deletes the folders in `parent` that a killed process was writing or removing.
+pub fn remove_unfinished(parent: &Path) -> Result<()> {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        if path.is_dir() && name.starts_with('.') && (name.ends_with(".partial") || name.ends_with(".removed")) {
+            delete(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
 fn delete(folder: &Path) -> io::Result<()> {
     if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }
 }

@@ -87,12 +87,16 @@ impl RunFiles {
     }
 
     pub fn checkpoint(&self, updates: usize) -> PathBuf {
-        self.root.join(format!("checkpoints/step-{updates}"))
+        self.checkpoint_folder().join(format!("step-{updates}"))
+    }
+
+    pub fn checkpoint_folder(&self) -> PathBuf {
+        self.root.join("checkpoints")
     }
 
     /// The update counts that have a checkpoint, ascending.
     pub fn checkpoints(&self) -> Vec<usize> {
-        let entries = fs::read_dir(self.root.join("checkpoints")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.checkpoint_folder()).into_iter().flatten().flatten();
         let mut steps: Vec<usize> =
             entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()).collect();
         steps.sort_unstable();

@@ -113,6 +113,10 @@ fn a_second_ctrl_c_does_not_wait() {
     wait_until(|| {
         project.list(&sandbox).iter().any(|job| project.path(&format!("{sandbox}/{job}/work/started")).exists())
     });
+    // The first Ctrl-C ends with writing the summary, which blocks on a pipe that nobody reads.
+    assert!(
+        std::process::Command::new("mkfifo").arg(project.path("run/.summary.json.partial")).status().unwrap().success()
+    );
     while held.0.try_wait().unwrap().is_none() {
         held.signal(rustix::process::Signal::INT);
         pause();
