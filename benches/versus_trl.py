@@ -51,6 +51,8 @@ def main() -> None:
     parser = argument_parser(__doc__, repeats=3)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--prompt-tokens", type=count, help="instead of 256")
+    parser.add_argument("--new-tokens", type=count, default=64)
+    parser.add_argument("--prompts-per-step", type=count, default=2)
     parser.add_argument("--steps", type=int, choices=range(2, 10), default=3)
     parser.add_argument("--avx2", action="store_true", help="keep both trainers to AVX2, in f32")
     args = parser.parse_args()
@@ -61,6 +63,9 @@ def main() -> None:
             write_prompts(args.model, args.prompt_tokens, prompts)
         settings = [f"model.name={args.model}", f"tasks.prompts.path={prompts}", f"grpo.max_steps={args.steps}"]
         flags = [f"--model={args.model}", f"--prompts={prompts}", f"--steps={args.steps}"]
+        settings += [f"grpo.{end}_completion_length={args.new_tokens}" for end in ("min", "max")]
+        settings.append(f"grpo.prompts_per_step={args.prompts_per_step}")
+        flags += [f"--new-tokens={args.new_tokens}", f"--prompts-per-step={args.prompts_per_step}"]
         environment = {"CUDA_VISIBLE_DEVICES": ""}
         if args.avx2:
             settings += ["model.kernels=avx2", "model.dtype=f32"]

@@ -18,7 +18,7 @@ use crate::system::progress::Progress;
 
 /// About what a small model and a few of its checkpoints take.
 const AMPLE_DISK_BYTES: u64 = 5_000_000_000;
-/// Qwen's and Llama's usual size, and the largest that the GPU's attention takes.
+/// Qwen's and Llama's usual size.
 const HEAD_DIM: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -60,11 +60,10 @@ impl Findings {
                 );
                 self.note("driver", Health::Ok, format!("supports CUDA {driver}"));
             }
-            Some(Err(cause)) if device != Device::Auto => {
+            Some(Err(cause)) if device != Device::Auto || cause.is_unusable() => {
                 self.note("gpu", Health::Failed, cause);
                 return Ok(());
             }
-            Some(Err(cause)) if cause.is_surprising() => self.note("gpu", Health::Warning, format!("none: {cause}")),
             Some(Err(cause)) => self.note("gpu", Health::Ok, format!("none: {cause}")),
             None => {}
         }

@@ -29,6 +29,10 @@ use crate::store::{RunFiles, Status, Summary};
 use crate::system::progress::Progress;
 
 pub fn main() -> ExitCode {
+    if let Err(error) = crate::system::wheel::hand_over_to_gpu_build() {
+        tell(&format!("error: cannot start the GPU build: {error}"));
+        return ExitCode::FAILURE;
+    }
     let (command, progress): (_, Progress) = (Command::parse(), Arc::new(Console::default()));
     let Err(error) = crate::system::machine::start_threads().and_then(|()| execute(command, &progress)) else {
         return ExitCode::SUCCESS;

@@ -86,9 +86,10 @@ pub fn group(runs: &[Run]) -> (Vec<String>, Vec<Grouped>) {
     // Two runs with one seed were meant to differ in whatever else they differ in, and at last in their names.
     for by_name in [false, true] {
         let split = |members: Vec<usize>| {
-            let twins = partition(members.clone(), |run| runs[run].seed().to_string());
-            let telling =
-                twins.iter().flat_map(|twins| differing(&Vec::from_iter(twins.iter().map(|run| &settings[*run]))));
+            let same_seed = partition(members.clone(), |run| runs[run].seed().to_string());
+            let telling = same_seed
+                .iter()
+                .flat_map(|same_seed| differing(&Vec::from_iter(same_seed.iter().map(|run| &settings[*run]))));
             let telling = BTreeSet::from_iter(telling.filter(|key| (*key == "name") == by_name));
             keys.extend(&telling);
             partition(members, |run| values(&telling, &settings[run]))

@@ -77,14 +77,13 @@ impl DeviceWeight {
         self.widen(|all| all.narrow(0, rows.start, rows.len()))
     }
 
-    pub fn rows(&self, ids: &[u32]) -> Result<Tensor> {
+    pub fn rows(&self, ids: &Tensor) -> Result<Tensor> {
         if self.values.dtype() == DType::BF16 {
             // Built for an older GPU, candle can widen bf16 but not gather it.
-            let rows = ids.iter().map(|&id| self.band(id as usize..id as usize + 1));
+            let rows = ids.to_vec1::<u32>()?.into_iter().map(|id| self.band(id as usize..id as usize + 1));
             return Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0);
         }
-        let ids = Tensor::new(ids, self.values.device())?;
-        self.widen(|all| all.index_select(&ids, 0))
+        self.widen(|all| all.index_select(ids, 0))
     }
 
     /// The rows that `pick` takes, in f32.

@@ -4,15 +4,17 @@
 //! and for CUDA. Activations are contiguous f32 `[rows, width]` tensors on the backend's device. A tensor passed by value
 //! may be overwritten, so the caller must hold no clone of it. No result depends on the thread count.
 
+mod adamw;
 mod cpu;
 mod device_weight;
-#[cfg(any(feature = "cuda", test))]
+#[cfg_attr(not(any(feature = "cuda", test)), allow(dead_code))]
 pub mod gpu;
 mod gpu_info;
 mod portable;
 mod projection;
 pub mod quant;
 mod reference_checks;
+mod row_index;
 mod sampling;
 mod sequences;
 mod stored;
@@ -24,10 +26,12 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
+pub use self::adamw::{AdamStep, Moments, Update};
 pub use self::gpu_info::{Gpu, NoGpu};
 pub use self::portable::moments_8bit::Moments8bit;
-pub use self::projection::{LowRank, Projection, Weight};
+pub use self::projection::{Input, LowRank, Projection, Weight};
 pub use self::reference_checks::{Operation, check};
+pub use self::row_index::RowIndex;
 pub use self::sampling::{Draws, Sampling};
 pub use self::sequences::*;
 pub use self::stored::{Encoding, Stored};
@@ -59,7 +63,7 @@ pub trait Frozen: Any + Send + Sync {
     /// `onto + dy · W`
     fn backward(&self, dy: &Tensor, onto: Option<Tensor>) -> Result<Tensor>;
     /// An embedding look-up.
-    fn rows(&self, ids: &[u32]) -> Result<Tensor>;
+    fn rows(&self, ids: &Tensor) -> Result<Tensor>;
 }
 
 /// RoPE's angles, each `[rows, pairs]`. They rotate the first `2 * pairs` values of each head.
@@ -100,6 +104,25 @@ pub struct TokenStats {
     pub logsumexp: f32,
 }
 
+impl TokenStats {
+    /// As a tensor with a row of the four fields for each.
+    fn pack(all: &[Self], device: &Device) -> Result<Tensor> {
+        let values = all.iter().flat_map(|row| [row.token as f32, row.logprob, row.entropy, row.logsumexp]);
+        Tensor::from_iter(values, device)?.reshape((all.len(), 4))
+    }
+
+    /// Brings such a tensor to the host.
+    pub fn unpack(kernels: &(impl Kernels + ?Sized), packed: &Tensor) -> Result<Vec<Self>> {
+        let row = |&[token, logprob, entropy, logsumexp]: &[f32; 4]| Self {
+            token: token as u32,
+            logprob,
+            entropy,
+            logsumexp,
+        };
+        Ok(kernels.download(packed)?.as_chunks().0.iter().map(row).collect())
+    }
+}
+
 /// A loss's derivatives by one row's log-prob and by its entropy.
 #[derive(Clone, Copy, Default)]
 pub struct TokenGrads {
@@ -107,25 +130,14 @@ pub struct TokenGrads {
     pub entropy: f32,
 }
 
-/// The scalars of one AdamW update.
-#[derive(Clone, Copy, Debug)]
-pub struct AdamStep {
-    pub gradient_scale: f32,
-    pub beta1: f64,
-    pub beta2: f64,
-    pub epsilon: f32,
-    /// `1 - learning_rate * weight_decay`
-    pub shrink: f32,
-    /// `learning_rate / (1 - beta1^t)`
-    pub step_size: f32,
-    /// `1 / sqrt(1 - beta2^t)`
-    pub root_correction: f32,
+/// What [`Kernels::record`] made: the same launches again, on new inputs. It keeps alive every tensor that they use.
+pub trait Graph {
+    /// Takes as many inputs as were recorded. The result lasts until the next replay.
+    fn replay(&self, inputs: &[u32]) -> Result<Tensor>;
 }
 
-/// Recorded work, which runs again on whatever its input tensors hold by then.
-pub trait Graph {
-    fn replay(&self) -> Result<()>;
-}
+/// Work that depends on the host only through a tensor of u32s.
+pub type Recordable<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
 
 /// A default method is the portable one.
 pub trait Kernels: Send + Sync {
@@ -143,18 +155,26 @@ pub trait Kernels: Send + Sync {
     }
     /// The type that attention takes its keys and values in.
     fn kv_dtype(&self, precision: Precision) -> DType {
-        if precision == Precision::Bf16 && self.device().is_cpu() { DType::BF16 } else { DType::F32 }
+        // Built for an older GPU, candle cannot copy bf16.
+        if self.device().is_cpu() { precision.dtype() } else { DType::F32 }
     }
     /// Whether decoding replays a graph, which costs the same however few of its rows are in use.
     fn decodes_by_graph(&self) -> bool {
         false
     }
-    /// The operations that failed their check and run on the portable backend, with the cause.
+    /// The operations that have given way to slower kernels, with the cause.
     fn fallbacks(&self) -> BTreeMap<Operation, String> {
         BTreeMap::new()
     }
     fn peak_gpu_memory_bytes(&self) -> Option<u64> {
         None
+    }
+    /// Waits for the work that is queued, as [`Self::download`] does.
+    fn synchronize(&self) -> Result<()> {
+        self.device().synchronize()
+    }
+    fn download(&self, x: &Tensor) -> Result<Vec<f32>> {
+        x.flatten_all()?.to_vec1()
     }
 
     fn freeze(&self, weight: Stored, precision: Precision) -> Result<Box<dyn Frozen>>;
@@ -165,14 +185,20 @@ pub trait Kernels: Send + Sync {
         self.matmul(a, b, Precision::F32, None)? * scale
     }
     /// Each projection of `x`, plus the `residual`.
-    fn project(&self, x: &Tensor, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
-        projection::in_parts(self, x, projections, residual)
+    fn project(&self, x: Input, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        projection::in_parts(self, &x.value(self)?, projections, residual)
     }
     /// `onto + x`, where `x` has the same shape or is one row.
     fn add(&self, onto: Tensor, x: &Tensor) -> Result<Tensor>;
     fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor>;
     fn rms_norm(&self, x: &Tensor, norm: RmsNorm) -> Result<Tensor>;
     fn rms_norm_backward(&self, x: &Tensor, norm: RmsNorm, dy: Tensor) -> Result<Tensor>;
+    /// The cosines and the sines of each position, which is a u32, times each frequency. Both are times `scale`.
+    fn rotation(&self, positions: &Tensor, frequencies: &Tensor, scale: f32, head_dim: usize) -> Result<Rotation> {
+        let angles = positions.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(frequencies)?;
+        let scaled = |values: Tensor| if scale == 1.0 { Ok(values) } else { values * f64::from(scale) };
+        Ok(Rotation { cos: scaled(angles.cos()?)?, sin: scaled(angles.sin()?)?, head_dim })
+    }
     /// The inverse rotation is also the backward pass.
     fn rope(&self, x: Tensor, rotation: &Rotation, inverse: bool) -> Result<Tensor>;
     /// `kind(gate) * up`: SwiGLU, GeGLU or a plain gate.
@@ -183,14 +209,10 @@ pub trait Kernels: Send + Sync {
     fn dropout_mask(&self, rows: &[Seed], width: usize, probability: f64) -> Result<Tensor> {
         portable::dropout::mask(rows, width, probability, self.device())
     }
-    /// The segments as a tensor with a row for each query, for a backend that reads them from there. A row of zeros is a
-    /// query that sees and stores nothing.
-    fn spans(&self, _segments: &[Segment], _window: Option<usize>) -> Result<Option<Tensor>> {
-        Ok(None)
-    }
-    /// Writes each query's row into `cache`, at the end of its segment's own rows.
-    fn store(&self, cache: &Tensor, rows: &Tensor, segments: &[Segment], _spans: Option<&Tensor>) -> Result<()> {
-        portable::attention::store(cache, rows, segments)
+    /// Rotates the new queries and keys in place, and puts the keys and values at the end of their segments' own rows
+    /// of the cache. Returns the queries and the keys.
+    fn rotate_and_store(&self, new: NewTokens) -> Result<[Tensor; 2]> {
+        portable::attention::rotate_and_store(self, new)
     }
     /// Cuts `x` into consecutive columns of these widths.
     fn split(&self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
@@ -201,8 +223,20 @@ pub trait Kernels: Send + Sync {
     fn join(&self, parts: &[&Tensor]) -> Result<Tensor> {
         Tensor::cat(parts, 1)?.contiguous()
     }
-    fn to_bf16(&self, x: &Tensor) -> Result<Tensor> {
-        x.to_dtype(DType::BF16)
+    /// `x` in this float type. It may be `x` itself.
+    fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        x.to_dtype(dtype)
+    }
+    /// Overwrites `to`, which may be some rows of a larger tensor.
+    fn copy_rows(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        to.slice_set(from, 0, 0)
+    }
+    fn select_rows(&self, x: &Tensor, indices: &Tensor) -> Result<Tensor> {
+        x.index_select(indices, 0)
+    }
+    /// The backward pass of [`Self::select_rows`]: adds each row of `dy` to the one that it came from.
+    fn sum_rows(&self, dy: &Tensor, index: &RowIndex) -> Result<Tensor> {
+        Tensor::zeros((index.source_rows(), dy.dim(1)?), dy.dtype(), dy.device())?.index_add(index.indices(), dy, 0)
     }
     /// A row from each of several tensors, which are in f32 or bf16, as one in f32.
     fn gather(&self, rows: &[(&Tensor, usize)]) -> Result<Tensor> {
@@ -212,6 +246,10 @@ pub trait Kernels: Send + Sync {
     fn attention(&self, input: &Attention) -> Result<Attended>;
     /// No two segments may share rows of `input.own`, and together they cover it.
     fn attention_backward(&self, input: &Attention, attended: &Attended, dy: &Tensor) -> Result<AttentionGrads>;
+    /// Returns the delta rule's `log_decay` and `beta`.
+    fn delta_gates(&self, gates: &DeltaGates) -> Result<[Tensor; 2]> {
+        portable::recurrent::gates(gates)
+    }
     fn causal_conv(&self, input: &CausalConv) -> Result<Tensor> {
         portable::recurrent::conv(input)
     }
@@ -226,15 +264,11 @@ pub trait Kernels: Send + Sync {
     fn delta_rule_backward(&self, input: &DeltaRule, dy: &Tensor, d_states: &Tensor) -> Result<[Tensor; 3]> {
         portable::recurrent::delta_rule_backward(input, dy, d_states)
     }
-    fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;
+    /// Returns each row's [`TokenStats`] packed, so that a GPU need not be waited for.
+    fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Tensor>;
     /// The gradient of the logits, for a loss with these gradients of each row's log-prob and entropy.
-    fn logits_backward(
-        &self,
-        logits: Tensor,
-        stats: &[TokenStats],
-        grads: &[TokenGrads],
-        temperature: f32,
-    ) -> Result<Tensor>;
+    fn logits_backward(&self, logits: Tensor, stats: &Tensor, grads: &[TokenGrads], temperature: f32)
+    -> Result<Tensor>;
     /// Draws from each row of `penalized`, or else of `logits`. The figures are those of `logits`, before any filter.
     fn sample(
         &self,
@@ -243,25 +277,15 @@ pub trait Kernels: Send + Sync {
         rule: &Sampling,
         draws: &[Draws],
     ) -> Result<Vec<TokenStats>>;
-    fn sum_of_squares(&self, x: &Tensor) -> Result<f64>;
-    fn adamw(&self, weight: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor; 2], step: AdamStep) -> Result<()>;
-    fn adamw_8bit(
-        &self,
-        weight: &mut Tensor,
-        gradient: &Tensor,
-        moments: &mut [Moments8bit; 2],
-        step: AdamStep,
-    ) -> Result<()> {
-        let mut wide = Moments8bit::widen(moments, weight)?;
-        self.adamw(weight, gradient, &mut wide, step)?;
-        *moments = Moments8bit::of(&wide)?;
-        Ok(())
+    fn sums_of_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;
+    fn adamw(&self, updates: Vec<Update>, step: AdamStep) -> Result<()>;
+    /// Returns `compute` of the `inputs`, and a graph of it if this backend gains by one. `compute` may use nothing but
+    /// these kernels' forward operations, and views of tensors.
+    fn record(&self, inputs: &[u32], compute: Recordable) -> Result<(Tensor, Option<Box<dyn Graph>>)> {
+        Ok((compute(&Tensor::new(inputs, self.device())?)?, None))
     }
-    /// Records `compute`, with its result going `into` that tensor, if this backend gains by it. `compute` may use the
-    /// [`Operation::IN_GRAPHS`] and nothing else, and the tensors that it reads must outlive the graph.
-    fn record(&self, _compute: &dyn Fn() -> Result<Tensor>, _into: &Tensor) -> Result<Option<Box<dyn Graph>>> {
-        Ok(None)
-    }
+    /// Marks the start of a block, whose results only it and the next block use. A graph then reuses their memory.
+    fn begin_block(&self) {}
 }
 
 /// Every backend that this CPU can run, fastest first. The last is the portable one.

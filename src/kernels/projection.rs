@@ -4,7 +4,26 @@ use std::any::Any;
 
 use candle_core::{Result, Tensor};
 
-use super::{Frozen, Kernels, Precision};
+use super::{Frozen, Gate, Kernels, Precision, RmsNorm};
+
+/// What goes into linear layers. A backend may fuse the norm or the gate with them.
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Plain(&'a Tensor),
+    Normalized(&'a Tensor, RmsNorm<'a>),
+    /// As in [`Kernels::glu`].
+    Gated(Gate, &'a Tensor, &'a Tensor),
+}
+
+impl Input<'_> {
+    pub fn value(self, kernels: &(impl Kernels + ?Sized)) -> Result<Tensor> {
+        match self {
+            Self::Plain(x) => Ok(x.clone()),
+            Self::Normalized(x, norm) => kernels.rms_norm(x, norm),
+            Self::Gated(kind, gate, up) => kernels.glu(kind, gate, up),
+        }
+    }
+}
 
 /// `x · Wᵀ + bias + adapter`
 pub struct Projection<'a> {
@@ -30,7 +49,7 @@ pub struct LowRank<'a> {
 
 impl Weight<'_> {
     /// `x · Wᵀ`
-    pub fn forward(self, kernels: &(impl Kernels + ?Sized), x: &Tensor) -> Result<Tensor> {
+    fn forward(self, kernels: &(impl Kernels + ?Sized), x: &Tensor) -> Result<Tensor> {
         match self {
             Self::Frozen(weight) => weight.forward(x),
             Self::Trained(weight, precision) => kernels.matmul(x, &weight.t()?, precision, None),

@@ -4,7 +4,9 @@
 
 use std::ops::Range;
 
-use candle_core::Tensor;
+use candle_core::{Result, Tensor, bail};
+
+use super::Rotation;
 
 /// Keys and values, each `[rows, kv_heads * head_dim]` in [`super::Kernels::kv_dtype`]. Their gradients are f32.
 #[derive(Clone)]
@@ -29,14 +31,42 @@ pub struct Attention<'a> {
     pub own: &'a Kv,
     pub prefix: Option<&'a Kv>,
     pub segments: &'a [Segment],
-    /// What [`Kernels::spans`] made of the segments.
-    #[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code))]
-    pub spans: Option<&'a Tensor>,
+    /// The segments' [`Segment::spans`].
+    pub spans: &'a Tensor,
     pub head_dim: usize,
     /// The factor on each score.
     pub scale: f32,
     /// With a sliding window, the most keys that a query sees, its own included.
     pub window: Option<usize>,
+}
+
+impl Attention<'_> {
+    /// Makes sure that the shapes agree, and that every segment lies within its tensors.
+    pub(super) fn check(&self) -> Result<()> {
+        let ((rows, width), (own_rows, kv_width)) = (self.queries.dims2()?, self.own.keys.dims2()?);
+        let is_sound = |kv: &Kv| {
+            let is_like_own =
+                |x: &Tensor| x.dims() == [kv.keys.dims()[0], kv_width] && x.dtype() == self.own.keys.dtype();
+            is_like_own(&kv.keys) && is_like_own(&kv.values)
+        };
+        let has_whole_heads = width.is_multiple_of(kv_width) && kv_width.is_multiple_of(self.head_dim);
+        if !(has_whole_heads && is_sound(self.own) && self.prefix.is_none_or(is_sound)) {
+            bail!("queries of {width} values do not go with these keys and values, in heads of {}", self.head_dim)
+        }
+        Segment::check(self.segments, rows, own_rows, self.prefix.map_or(0, |kv| kv.keys.dims()[0]))
+    }
+}
+
+/// The tokens that a pass adds to a KV cache.
+pub struct NewTokens<'a> {
+    pub queries: Tensor,
+    pub keys: Tensor,
+    pub values: &'a Tensor,
+    pub rotation: Option<&'a Rotation>,
+    pub cache: &'a Kv,
+    pub segments: &'a [Segment],
+    pub spans: &'a Tensor,
+    pub head_dim: usize,
 }
 
 pub struct Attended {
@@ -52,6 +82,28 @@ pub struct AttentionGrads {
 }
 
 impl Segment {
+    /// Makes sure that the segments have `queries` rows in all, and refer to no rows past these counts.
+    pub fn check(all: &[Self], queries: usize, own_rows: usize, prefix_rows: usize) -> Result<()> {
+        let fits = |Self { queries, own, prefix }: &Self| {
+            *queries <= own.len() && own.end <= own_rows && (prefix.start..=prefix_rows).contains(&prefix.end)
+        };
+        if let Some(segment) = all.iter().find(|segment| !fits(segment)) {
+            bail!("{segment:?} is not within {own_rows} rows and a prefix of {prefix_rows}")
+        }
+        if all.iter().map(|segment| segment.queries).sum::<usize>() != queries {
+            bail!("the segments do not cover the {queries} queries")
+        }
+        Ok(())
+    }
+
+    /// The segments as a GPU reads them, so that a graph can follow them. For each query: the start and the end of its
+    /// prefix, and of its own keys. Four zeros are a query that sees and stores nothing.
+    pub fn spans(all: &[Self], window: Option<usize>) -> impl Iterator<Item = u32> {
+        let rows =
+            all.iter().flat_map(move |segment| (0..segment.queries).map(move |query| segment.visible(query, window)));
+        rows.flatten().flat_map(|keys| [keys.start as u32, keys.end as u32])
+    }
+
     /// The rows of the prefix and the own rows that query number `query` sees.
     pub fn visible(&self, query: usize, window: Option<usize>) -> [Range<usize>; 2] {
         let Self { queries, own, prefix } = self;
@@ -74,6 +126,30 @@ pub struct Run {
 }
 
 impl Run {
+    /// Makes sure that the runs have `rows` rows in all, and that their slots exist.
+    pub fn check(all: &[Self], rows: usize, slots: usize) -> Result<()> {
+        let fits =
+            |run: &Self| run.tokens >= run.to.len().max(1) && run.to.iter().chain(&run.from).all(|slot| *slot < slots);
+        if let Some(run) = all.iter().find(|run| !fits(run)) {
+            bail!("{run:?} is not within {slots} slots")
+        }
+        if all.iter().map(|run| run.tokens).sum::<usize>() != rows {
+            bail!("the runs do not cover the {rows} rows")
+        }
+        Ok(())
+    }
+
+    /// The runs as a GPU reads them: four numbers for each row, which `causal_conv.cuh` explains.
+    pub fn table(all: &[Self]) -> Vec<u32> {
+        let number = |slot: Option<usize>| slot.map_or(0, |slot| slot as u32 + 1);
+        let mut table = vec![[0; 4]; all.iter().map(|run| run.tokens).sum()];
+        for (index, (run, rows)) in Self::with_rows(all).enumerate() {
+            table[index][..3].copy_from_slice(&[rows.start as u32, run.tokens as u32, number(run.from)]);
+            rows.enumerate().for_each(|(token, row)| table[row][3] = number(run.slot_after(token)));
+        }
+        table.into_flattened()
+    }
+
     /// Each run with its rows.
     pub fn with_rows(runs: &[Self]) -> impl Iterator<Item = (&Self, Range<usize>)> {
         runs.iter().scan(0, |end, run| {
@@ -97,6 +173,8 @@ pub struct CausalConv<'a> {
     /// `[slots, (taps - 1) * channels]`: the last inputs, oldest first. They are written in place.
     pub states: &'a Tensor,
     pub runs: &'a [Run],
+    /// Their [`Run::table`].
+    pub table: &'a Tensor,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -122,6 +200,14 @@ impl DeltaHeads {
     }
 }
 
+/// `log_decay = -exp(a_log) * softplus(a + dt_bias)` and `beta = sigmoid(b)`, with a column for each value head.
+pub struct DeltaGates<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    pub a_log: &'a Tensor,
+    pub dt_bias: &'a Tensor,
+}
+
 /// Gated DeltaNet's recurrence. With `q` and `k` scaled to length 1, each token does this to each head's state `S`:
 ///
 /// ```text
@@ -136,5 +222,6 @@ pub struct DeltaRule<'a> {
     /// `[slots, value_heads * key_dim * value_dim]`. They are written in place.
     pub states: &'a Tensor,
     pub runs: &'a [Run],
+    pub table: &'a Tensor,
     pub heads: DeltaHeads,
 }

@@ -11,15 +11,17 @@ use candle_core::{DType, Tensor};
 
 use super::blocks::{Past, State};
 use super::decoder::{End, Forward, Policy};
-use super::pass::{Pass, Uploaded};
+use super::pass::Pass;
 use super::saved::{SavedPass, SavedRow, save};
-use crate::kernels::Graph;
+use crate::kernels::{Graph, Run, Segment};
 use crate::system::interrupt;
 
 pub struct Cache<'a> {
     policy: Policy<'a>,
-    /// Declared before `states`, which it refers to.
-    recorded: Option<Recorded>,
+    rows: usize,
+    slots: usize,
+    /// A decoding pass, with its number of rows.
+    graph: Option<(Box<dyn Graph>, usize)>,
     /// By block.
     states: Vec<State>,
     /// The same tensors: those with a row for each token, and those with a slot for each sequence.
@@ -43,29 +45,6 @@ impl Snapshot {
     }
 }
 
-struct Recorded {
-    graph: Box<dyn Graph>,
-    x: Tensor,
-    uploaded: Uploaded,
-    logits: Tensor,
-}
-
-impl Recorded {
-    fn replay(&self, x: &Tensor, uploaded: &Uploaded) -> candle_core::Result<Tensor> {
-        self.x.slice_set(x, 0, 0)?;
-        for (input, new) in self.uploaded.rotations.iter().zip(&uploaded.rotations) {
-            input.cos.slice_set(&new.cos, 0, 0)?;
-            input.sin.slice_set(&new.sin, 0, 0)?;
-        }
-        for (input, new) in self.uploaded.spans.iter().flatten().zip(uploaded.spans.iter().flatten()) {
-            input.zero_set()?;
-            input.slice_set(new, 0, 0)?;
-        }
-        self.graph.replay()?;
-        self.logits.narrow(0, 0, x.dim(0)?)
-    }
-}
-
 impl<'a> Cache<'a> {
     /// It has `rows` rows of keys and values, and `slots` recurrent states.
     pub fn new(policy: Policy<'a>, rows: usize, slots: usize, saves_activations: bool) -> Result<Self> {
@@ -83,44 +62,48 @@ impl<'a> Cache<'a> {
             per_sequence.extend(of_sequences);
         }
         let saved = saves_activations.then(|| vec![None; rows]);
-        Ok(Self { policy, recorded: None, states, per_token, per_sequence, saved })
+        Ok(Self { policy, rows, slots, graph: None, states, per_token, per_sequence, saved })
     }
 
     /// Extends the cache by the pass. It computes no more than that takes, unless a completion's activations are saved.
     pub fn prefill(&mut self, pass: &Pass, is_of_completions: bool) -> Result<()> {
         let end = if is_of_completions && self.saved.is_some() { End::Output } else { End::State };
-        self.extend(pass, self.policy.embed(pass)?, &pass.upload(self.policy)?, end).map(drop)
+        self.extend(pass, end).map(drop)
     }
 
     /// Extends it, and returns the logits of each token's successor. Those last until the next call.
     pub fn decode(&mut self, pass: &Pass) -> Result<Tensor> {
         interrupt::check()?;
-        let (policy, x, uploaded) = (self.policy, self.policy.embed(pass)?, pass.upload(self.policy)?);
-        if let Some(recorded) = self.recorded.as_ref().filter(|recorded| recorded.logits.dims()[0] >= pass.len()) {
-            return Ok(recorded.replay(&x, &uploaded)?);
+        let (policy, is_one_each) = (self.policy, pass.runs.len() == pass.len());
+        if self.saved.is_some() || !is_one_each {
+            return Ok(policy.logits(&self.extend(pass, End::Output)?.expect("it is the end"))?);
         }
-        let logits = policy.logits(&self.extend(pass, x.clone(), &uploaded, End::Output)?.expect("it is the end"))?;
-        // A recurrence takes its slots from the host, so a graph could not follow them.
-        if !policy.architecture().is_recurrent() && self.saved.is_none() {
-            let forward = Forward { policy, pass, uploaded: &uploaded, past: Past::Cache(&self.states) };
-            let step = || {
-                let hidden = forward.run(forward.blocks_until(End::Output), x.clone(), End::Output, |_, _, _| Ok(()));
-                policy.logits(
-                    &hidden.map_err(|error| candle_core::Error::msg(format!("{error:#}")))?.expect("it is the end"),
-                )
-            };
-            let graph = policy.kernels().record(&step, &logits)?;
-            self.recorded = graph.map(|graph| Recorded { graph, x, uploaded, logits: logits.clone() });
+        if let Some((graph, rows)) = self.graph.as_ref().filter(|(_, rows)| *rows >= pass.len()) {
+            // A replay passes by the kernels' own checks.
+            Segment::check(&pass.segments, pass.len(), self.rows, self.rows)?;
+            Run::check(&pass.runs, pass.len(), self.slots)?;
+            return Ok(graph.replay(&pass.table(policy, *rows)?)?.narrow(0, 0, pass.len())?);
         }
+        self.graph = None;
+        let (logits, graph) = policy.kernels().record(&pass.table(policy, pass.len())?, &|table| {
+            let uploaded = &pass.with_table(policy, table)?;
+            let forward = Forward { policy, pass, uploaded, past: Past::Cache(&self.states) };
+            let hidden =
+                forward.run(forward.blocks_until(End::Output), policy.embed(uploaded)?, End::Output, |_, _, _| Ok(()));
+            policy
+                .logits(&hidden.map_err(|error| candle_core::Error::msg(format!("{error:#}")))?.expect("it is the end"))
+        })?;
+        self.graph = graph.map(|graph| (graph, pass.len()));
         Ok(logits)
     }
 
     pub fn snapshot(&self, rows: Range<usize>, slot: usize) -> Result<Snapshot> {
         let copy = |all: &[Tensor], rows: Range<usize>| {
-            let parts = all
-                .iter()
-                .filter(|_| !rows.is_empty())
-                .map(|tensor| tensor.narrow(0, rows.start, rows.len())?.force_contiguous());
+            let parts = all.iter().filter(|_| !rows.is_empty()).map(|tensor| {
+                let part = tensor.narrow(0, rows.start, rows.len())?;
+                let copy = part.zeros_like()?;
+                self.policy.kernels().copy_rows(&part, &copy).map(|()| copy)
+            });
             parts.collect::<candle_core::Result<_>>()
         };
         Ok(Snapshot {
@@ -132,11 +115,14 @@ impl<'a> Cache<'a> {
     }
 
     pub fn restore(&mut self, snapshot: &Snapshot, first_row: usize, slot: usize) -> Result<()> {
-        self.per_token.iter().zip(&snapshot.per_token).try_for_each(|(all, rows)| all.slice_set(rows, 0, first_row))?;
-        self.per_sequence
-            .iter()
-            .zip(&snapshot.per_sequence)
-            .try_for_each(|(all, state)| all.slice_set(state, 0, slot))?;
+        let copy = |all: &[Tensor], parts: &[Tensor], start: usize| {
+            let copy = |(all, part): (&Tensor, &Tensor)| {
+                self.policy.kernels().copy_rows(part, &all.narrow(0, start, part.dim(0)?)?)
+            };
+            all.iter().zip(parts).try_for_each(copy)
+        };
+        copy(&self.per_token, &snapshot.per_token, first_row)?;
+        copy(&self.per_sequence, &snapshot.per_sequence, slot)?;
         for (place, row) in self.saved.iter_mut().flat_map(|saved| &mut saved[first_row..]).zip(&snapshot.saved) {
             *place = Some(row.clone());
         }
@@ -148,10 +134,10 @@ impl<'a> Cache<'a> {
         self.saved.iter().flat_map(move |saved| &saved[rows.clone()]).map(|row| row.clone().expect("it was computed"))
     }
 
-    fn extend(&mut self, pass: &Pass, x: Tensor, uploaded: &Uploaded, end: End) -> Result<Option<Tensor>> {
-        let (policy, mut blocks) = (self.policy, Vec::new());
+    fn extend(&mut self, pass: &Pass, end: End) -> Result<Option<Tensor>> {
+        let (policy, uploaded, mut blocks) = (self.policy, &pass.upload(self.policy)?, Vec::new());
         let forward = Forward { policy, pass, uploaded, past: Past::Cache(&self.states) };
-        let hidden = forward.run(forward.blocks_until(end), x, end, |_, activations, _| {
+        let hidden = forward.run(forward.blocks_until(end), policy.embed(uploaded)?, end, |_, activations, _| {
             blocks.extend(self.saved.is_some().then(|| save(policy, &activations)).transpose()?);
             Ok(interrupt::check()?)
         })?;

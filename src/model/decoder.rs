@@ -91,16 +91,16 @@ impl<'a> Policy<'a> {
         if factor == 1.0 { Ok(x) } else { self.kernels().scale(x, factor) }
     }
 
-    pub(super) fn embed(self, pass: &Pass) -> candle_core::Result<Tensor> {
+    pub(super) fn embed(self, uploaded: &Uploaded) -> candle_core::Result<Tensor> {
         let architecture = self.architecture();
-        self.scale(architecture.embed_tokens.look_up(self, &pass.tokens)?, architecture.embedding_scale)
+        self.scale(architecture.embed_tokens.look_up(self, &uploaded.tokens)?, architecture.embedding_scale)
     }
 
     /// A GPU works behind the host, so this waits for it on both sides.
     pub fn timed(self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let started = self.kernels().device().synchronize().map(|()| Instant::now())?;
+        let started = self.kernels().synchronize().map(|()| Instant::now())?;
         work()?;
-        Ok(self.kernels().device().synchronize().map(|()| started.elapsed())?)
+        Ok(self.kernels().synchronize().map(|()| started.elapsed())?)
     }
 }
 
@@ -117,7 +117,7 @@ pub(super) enum End {
 pub(super) struct Forward<'a> {
     pub policy: Policy<'a>,
     pub pass: &'a Pass,
-    pub uploaded: &'a Uploaded,
+    pub uploaded: &'a Uploaded<'a>,
     /// With a state for each block.
     pub past: Past<'a, [State]>,
 }
@@ -150,6 +150,7 @@ impl<'a> Forward<'a> {
     ) -> Result<Option<Tensor>> {
         let mut stream = Some(x);
         for index in blocks.clone() {
+            self.policy.kernels().begin_block();
             let (block, context) = (&self.policy.architecture().blocks[index], self.context(index));
             let end = if index + 1 == blocks.end { end } else { End::Output };
             let (saved, state) =
@@ -181,7 +182,7 @@ enum Kept {
 pub(super) struct Tape<'a> {
     policy: Policy<'a>,
     pass: &'a Pass,
-    uploaded: Uploaded,
+    uploaded: Uploaded<'a>,
     past: Past<'a, [State]>,
     /// By block.
     kept: Vec<Kept>,
@@ -217,8 +218,11 @@ impl<'a> Tape<'a> {
                 }
             }
             None => {
-                hidden =
-                    forward.run(forward.blocks_until(end), policy.embed(pass)?, end, |index, mut saved, state| {
+                hidden = forward.run(
+                    forward.blocks_until(end),
+                    policy.embed(&uploaded)?,
+                    end,
+                    |index, mut saved, state| {
                         let starts_layer = index == 0 || blocks[index - 1].layer != blocks[index].layer;
                         kept.push(match keep {
                             Keep::Everything => Kept::Activations(saved),
@@ -227,7 +231,8 @@ impl<'a> Tape<'a> {
                         });
                         states.extend((end == End::State).then_some(state));
                         Ok(interrupt::check()?)
-                    })?;
+                    },
+                )?;
             }
         }
         Ok(Self { policy, pass, uploaded, past, kept, rollout, hidden, states })
@@ -253,7 +258,7 @@ impl<'a> Tape<'a> {
             )?);
         }
         let dx = policy.scale(dy.expect("a decoder has blocks"), architecture.embedding_scale)?;
-        Ok(architecture.embed_tokens.look_up_backward(policy, &pass.tokens, &dx, grads)?)
+        Ok(architecture.embed_tokens.look_up_backward(policy, &uploaded.tokens, &dx, grads)?)
     }
 }
 

@@ -9,17 +9,16 @@ use candle_core::{Result, Tensor};
 
 use super::Policy;
 use super::params::Grads;
-use super::pass::scatter_rows;
-use crate::kernels::{TokenGrads, TokenStats};
+use crate::kernels::{RowIndex, TokenGrads, TokenStats};
 
-/// The most logits that exist at once.
-const HEAD_VALUES: usize = 1 << 24;
+/// The most logits that exist at once: on a CPU, and on a GPU, which needs more rows to be worth reading the weights.
+const HEAD_VALUES: [usize; 2] = [1 << 24, 1 << 26];
 /// Gradients of logits are computed this many times too large, so that small probabilities survive rounding to f16.
 const UNIT: f32 = 1024.0;
 
 /// The rows in one chunk of logits.
-pub fn head_rows(vocab_size: usize) -> usize {
-    HEAD_VALUES.div_ceil(vocab_size)
+pub fn head_rows(vocab_size: usize, on_gpu: bool) -> usize {
+    HEAD_VALUES[usize::from(on_gpu)].div_ceil(vocab_size)
 }
 
 impl Policy<'_> {
@@ -36,11 +35,12 @@ impl Policy<'_> {
 pub struct Head<'a> {
     policy: Policy<'a>,
     temperature: f32,
-    pass_rows: usize,
-    rows: Tensor,
+    rows: RowIndex,
     hidden: Tensor,
     normalized: Tensor,
     pub stats: Vec<TokenStats>,
+    /// The same by chunk, on the device.
+    packed_stats: Vec<Tensor>,
     /// By chunk, the gradient of `normalized` for a gradient of `UNIT * temperature` on each log-prob.
     unit_grads: Vec<Tensor>,
 }
@@ -56,17 +56,17 @@ impl<'a> Head<'a> {
     ) -> Result<Self> {
         let (kernels, lm_head) = (policy.kernels(), policy.architecture().lm_head);
         let (rows, tokens): (Vec<u32>, Vec<u32>) = targets.iter().copied().unzip();
-        let (pass_rows, rows) = (hidden.dim(0)?, Tensor::new(rows, hidden.device())?);
-        let hidden = hidden.index_select(&rows, 0)?;
+        let rows = RowIndex::new(&rows, hidden.dim(0)?, hidden.device())?;
+        let hidden = kernels.select_rows(hidden, rows.indices())?;
         let normalized = policy.normalize(&hidden)?;
         let mut head = Self {
             policy,
             temperature,
-            pass_rows,
             rows,
             hidden,
             normalized,
             stats: Vec::new(),
+            packed_stats: Vec::new(),
             unit_grads: Vec::new(),
         };
         for chunk in head.chunks() {
@@ -74,18 +74,20 @@ impl<'a> Head<'a> {
             let logits = lm_head.forward(policy, &x)?;
             let stats = kernels.token_stats(&logits, &tokens[chunk], temperature)?;
             if only_logprobs && policy.trained(lm_head.0).is_none() {
-                let unit = vec![TokenGrads { logprob: UNIT * temperature, entropy: 0.0 }; stats.len()];
+                let unit = vec![TokenGrads { logprob: UNIT * temperature, entropy: 0.0 }; x.dim(0)?];
                 let d_logits = kernels.logits_backward(logits, &stats, &unit, temperature)?;
                 head.unit_grads.push(lm_head.backward(policy, &x, &d_logits, None, &mut Grads(Vec::new()))?);
             }
-            head.stats.extend(stats);
+            head.packed_stats.push(stats);
         }
+        head.stats = TokenStats::unpack(kernels, &Tensor::cat(&head.packed_stats, 0)?)?;
         Ok(head)
     }
 
     fn chunks(&self) -> impl Iterator<Item = std::ops::Range<usize>> + use<> {
-        let count = self.rows.elem_count();
-        let size = count.div_ceil(count.div_ceil(head_rows(self.policy.architecture().config.vocab_size)));
+        let count = self.rows.indices().elem_count();
+        let most = head_rows(self.policy.architecture().config.vocab_size, self.hidden.device().is_cuda());
+        let size = count.div_ceil(count.div_ceil(most));
         (0..count).step_by(size).map(move |start| start..count.min(start + size))
     }
 
@@ -94,9 +96,9 @@ impl<'a> Head<'a> {
         let (policy, architecture) = (self.policy, self.policy.architecture());
         let d_normalized = if self.unit_grads.is_empty() {
             let mut parts = Vec::new();
-            for chunk in self.chunks() {
+            for (chunk, stats) in self.chunks().zip(&self.packed_stats) {
                 let x = self.normalized.narrow(0, chunk.start, chunk.len())?;
-                let (logits, stats) = (architecture.lm_head.forward(policy, &x)?, &self.stats[chunk.clone()]);
+                let logits = architecture.lm_head.forward(policy, &x)?;
                 let d_logits =
                     policy.kernels().logits_backward(logits, stats, &token_grads[chunk], self.temperature)?;
                 parts.push(architecture.lm_head.backward(policy, &x, &d_logits, None, grads)?);
@@ -105,7 +107,7 @@ impl<'a> Head<'a> {
         } else {
             let factors = token_grads.iter().map(|token| token.logprob / (UNIT * self.temperature));
             Tensor::cat(&self.unit_grads, 0)?
-                .broadcast_mul(&Tensor::from_iter(factors, self.rows.device())?.unsqueeze(1)?)?
+                .broadcast_mul(&Tensor::from_iter(factors, self.hidden.device())?.unsqueeze(1)?)?
         };
         let d_hidden = architecture.norm.backward(
             policy,
@@ -113,6 +115,6 @@ impl<'a> Head<'a> {
             policy.scale(d_normalized, architecture.logit_scale)?,
             grads,
         )?;
-        scatter_rows(&d_hidden, &self.rows, self.pass_rows)
+        policy.kernels().sum_rows(&d_hidden, &self.rows)
     }
 }

@@ -57,7 +57,11 @@ impl Grads {
     }
 
     pub fn norm(&self, kernels: &dyn Kernels) -> Result<f64> {
-        self.0.iter().flatten().try_fold(0.0, |sum, grad| Ok(sum + kernels.sum_of_squares(grad)?)).map(f64::sqrt)
+        Ok(kernels
+            .sums_of_squares(&Vec::from_iter(self.0.iter().flatten()))?
+            .iter()
+            .fold(0.0, |sum, squares| sum + squares)
+            .sqrt())
     }
 
     /// Replaces a sum with what `add` makes of it.

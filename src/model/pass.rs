@@ -7,16 +7,16 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 use super::Policy;
-use crate::kernels::{Rotation, Run, Segment};
+use crate::kernels::{Kernels, Rotation, RowIndex, Run, Segment};
 use crate::math::seed::Seed;
 
 #[derive(Default)]
 pub struct Pass {
     pub(super) tokens: Vec<u32>,
-    positions: Vec<usize>,
+    positions: Vec<u32>,
     pub(super) segments: Vec<Segment>,
     pub(super) runs: Vec<Run>,
     /// One per token, or none at all.
@@ -62,7 +62,7 @@ impl Pass {
         if !tokens.is_empty() {
             let end = prefix.len() + own.len();
             self.tokens.extend(tokens);
-            self.positions.extend(end - tokens.len()..end);
+            self.positions.extend((end - tokens.len()) as u32..end as u32);
             self.segments.push(Segment { queries: tokens.len(), own, prefix });
         }
     }
@@ -131,63 +131,95 @@ impl Pass {
         (!self.seeds.is_empty()).then_some(&self.seeds)
     }
 
-    pub(super) fn upload(&self, policy: Policy) -> Result<Uploaded> {
-        let (architecture, kernels, device) = (policy.architecture(), policy.kernels(), policy.kernels().device());
-        let positions =
-            Tensor::from_iter(self.positions.iter().map(|&position| position as f32), device)?.unsqueeze(1)?;
+    /// All that the blocks need of the pass, as one list: the tokens, their positions, the spans for each window and the
+    /// runs. Zeros pad each part to `rows` rows.
+    pub(super) fn table(&self, policy: Policy, rows: usize) -> Result<Vec<u32>> {
+        let architecture = policy.architecture();
+        if let Some(token) = self.tokens.iter().find(|&&token| token as usize >= architecture.config.vocab_size) {
+            bail!("the embedding has no token {token}")
+        }
+        let padded = |mut part: Vec<u32>, width: usize| {
+            part.resize(part.len().max(rows * width), 0);
+            part
+        };
+        let mut parts = vec![padded(self.tokens.clone(), 1), padded(self.positions.clone(), 1)];
+        parts.extend(
+            architecture
+                .registry
+                .windows
+                .iter()
+                .map(|window| padded(Segment::spans(&self.segments, *window).collect(), 4)),
+        );
+        parts.extend(architecture.is_recurrent().then(|| padded(Run::table(&self.runs), 4)));
+        Ok(parts.concat())
+    }
+
+    pub(super) fn upload<'a>(&self, policy: Policy<'a>) -> Result<Uploaded<'a>> {
+        self.with_table(policy, &Tensor::new(self.table(policy, self.len())?, policy.kernels().device())?)
+    }
+
+    /// Takes its [`Self::table`] with no padding, on the device.
+    pub(super) fn with_table<'a>(&self, policy: Policy<'a>, table: &Tensor) -> Result<Uploaded<'a>> {
+        let (architecture, kernels, rows) = (policy.architecture(), policy.kernels(), self.len());
+        let (positions, windows) = (table.narrow(0, rows, rows)?, architecture.registry.windows.len());
         let ropes = architecture.registry.ropes.iter().zip(&policy.decoder.frequencies);
-        let rotations =
-            ropes.map(|(rope, frequencies)| rope.rotation(&positions, frequencies, architecture.config.head_dim));
-        let spans = architecture.registry.windows.iter().map(|window| kernels.spans(&self.segments, *window));
-        let indices = |indices: &[u32]| Tensor::new(indices, device);
-        let tree = (self.expansion.len() > self.len())
-            .then(|| Ok(Tree { expansion: indices(&self.expansion)?, firsts: indices(&self.firsts)? }));
+        let rotations = ropes.map(|(rope, frequencies)| {
+            kernels.rotation(&positions, frequencies, rope.scale, architecture.config.head_dim)
+        });
+        let start = |window: usize| (2 + 4 * window) * rows;
+        let tree = (self.expansion.len() > rows).then(|| -> Result<_> {
+            let expansion = RowIndex::new(&self.expansion, rows, kernels.device())?;
+            Ok(Tree { expansion, firsts: RowIndex::new(&self.firsts, self.expansion.len(), kernels.device())? })
+        });
         Ok(Uploaded {
+            kernels,
+            tokens: table.narrow(0, 0, rows)?,
             rotations: rotations.collect::<Result<_>>()?,
-            spans: spans.collect::<Result<_>>()?,
-            tree: tree.map_or(Ok(None), |tree: Result<_>| tree.map(Some))?,
+            spans: (0..windows).map(|window| table.narrow(0, start(window), 4 * rows)).collect::<Result<_>>()?,
+            runs: table.narrow(0, start(windows), table.elem_count() - start(windows))?,
+            tree: tree.transpose()?,
         })
     }
 }
 
 struct Tree {
-    expansion: Tensor,
-    firsts: Tensor,
+    expansion: RowIndex,
+    firsts: RowIndex,
 }
 
 /// What the blocks need of a pass, on the device.
-pub struct Uploaded {
+pub struct Uploaded<'a> {
+    kernels: &'a dyn Kernels,
+    pub tokens: Tensor,
     /// For each of the architecture's RoPEs, and for each of its windows.
     pub rotations: Vec<Rotation>,
-    pub spans: Vec<Option<Tensor>>,
+    pub spans: Vec<Tensor>,
+    /// Empty unless the architecture is recurrent.
+    pub runs: Tensor,
     /// `None` if no row is shared.
     tree: Option<Tree>,
 }
 
-/// Adds each row of `rows` to the one that `indices` gives, among `count` rows of zeros.
-pub fn scatter_rows(rows: &Tensor, indices: &Tensor, count: usize) -> Result<Tensor> {
-    Tensor::zeros((count, rows.dim(1)?), rows.dtype(), rows.device())?.index_add(indices, rows, 0)
-}
-
-impl Uploaded {
+impl Uploaded<'_> {
     /// From the pass's rows to its expansion.
     pub fn expand(&self, x: &Tensor) -> Result<Tensor> {
-        self.tree.as_ref().map_or_else(|| Ok(x.clone()), |tree| x.index_select(&tree.expansion, 0))
+        let Some(tree) = &self.tree else { return Ok(x.clone()) };
+        self.kernels.select_rows(x, tree.expansion.indices())
     }
 
     pub fn expand_backward(&self, dy: Tensor) -> Result<Tensor> {
         let Some(tree) = &self.tree else { return Ok(dy) };
-        scatter_rows(&dy, &tree.expansion, tree.firsts.elem_count())
+        self.kernels.sum_rows(&dy, &tree.expansion)
     }
 
     /// From the expansion to the pass's rows, for values that are the same in each copy.
     pub fn select(&self, x: Tensor) -> Result<Tensor> {
         let Some(tree) = &self.tree else { return Ok(x) };
-        x.index_select(&tree.firsts, 0)
+        self.kernels.select_rows(&x, tree.firsts.indices())
     }
 
     pub fn select_backward(&self, dy: Tensor) -> Result<Tensor> {
         let Some(tree) = &self.tree else { return Ok(dy) };
-        scatter_rows(&dy, &tree.firsts, tree.expansion.elem_count())
+        self.kernels.sum_rows(&dy, &tree.firsts)
     }
 }

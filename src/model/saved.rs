@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::Policy;
 use super::blocks::{Activation, Activations};
@@ -20,7 +20,7 @@ pub(super) struct SavedPass {
 /// With bf16 products, what only feeds such products or a norm's gradient is kept in bf16, as PyTorch keeps it.
 pub(super) fn save(policy: Policy, activations: &Activations) -> Result<Activations> {
     activations.map(|activation, tensor| match policy.decoder.precision {
-        Precision::Bf16 if !activation.is_exact => policy.kernels().to_bf16(tensor),
+        Precision::Bf16 if !activation.is_exact => policy.kernels().cast(tensor, DType::BF16),
         _ => Ok(tensor.clone()),
     })
 }

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::config::{self, Overrides, Which};
 use crate::kernels::gpu::GpuKernels;
-use crate::kernels::gpu::emulator::Emulator;
+use crate::kernels::gpu::emulator::{Emulator, Event};
 use crate::plan::{Options, Purpose};
 use crate::store::Status;
 use crate::system::progress::Silent;
@@ -131,7 +131,8 @@ fn a_run_on_the_gpu_kernels_equals_one_on_the_portable_backend() {
         let (lab, emulator) = (Lab::new(family, 259), Emulator::default());
         let on_gpu = lab.run("gpu", settings, Some(&emulator));
         on_gpu.assert_like(&lab.run("portable", settings, None), tolerance);
-        assert!(emulator.state.lock().unwrap().replays > 7, "decoding replays its graph");
+        let replays = emulator.state.lock().unwrap().events.iter().filter(|event| **event == Event::Replay).count();
+        assert!(replays > 7, "decoding replays its graph");
         let lengths = on_gpu.column("episodes.jsonl", "/turns/0/completion_ids");
         let some_finish_early = lengths.iter().any(|ids| ids.as_array().unwrap().len() < 7);
         assert!(some_finish_early || settings.contains(&FEW), "spare rows pad the graph");
@@ -145,7 +146,7 @@ fn a_kernel_that_fails_its_check_is_replaced_with_a_warning_and_a_record() {
     let ran = lab.carry_out("faulty", &lab.plan(&[], Some(gpu)));
     ran.assert_like(&lab.run("portable", &[], None), 1e-4);
     assert!(
-        ran.summary.warnings[0].starts_with("`rope` runs on the slower, portable backend"),
+        ran.summary.warnings[0].starts_with("`rope` gives way to the slower, portable backend"),
         "{:?}",
         ran.summary.warnings
     );
@@ -159,7 +160,7 @@ fn a_step_that_cannot_be_captured_runs_without_a_graph() {
     let settings = ["sft", "grpo.max_steps=1"];
     let ran = lab.run("faulty", &settings, Some(&emulator));
     ran.assert_like(&lab.run("portable", &settings, None), 1e-4);
-    assert!(ran.summary.warnings[0].starts_with("`graphs` runs on the slower"), "{:?}", ran.summary.warnings);
+    assert!(ran.summary.warnings[0].starts_with("`graphs` gives way to the plain"), "{:?}", ran.summary.warnings);
 }
 
 #[test]
@@ -214,9 +215,69 @@ fn a_fault_in_the_cache_stops_the_run_however_the_trainer_gets_its_log_probs() {
         assert!(gaps.iter().all(|gap| gap.as_f64().unwrap() < 1e-4), "{name}: {gaps:?}");
 
         // Only sampling stores keys and values.
-        let faulty = Emulator { faulty: Some("store"), ..Emulator::default() };
+        let faulty = Emulator { faulty: Some("rotate_and_store"), ..Emulator::default() };
         let Summary { status, steps, error, .. } = lab.run(&format!("faulty {name}"), settings, Some(&faulty)).summary;
         assert_eq!((status, steps), (Status::Failed, 0), "{name}");
         assert!(error.unwrap().contains("the sampler's and the trainer's log-probs differ"));
     }
+}
+
+/// Qwen2.5-1.5B's layers and heads at these widths, with zeros for weights in a sparse file.
+fn write_zeros(folder: &std::path::Path, head: usize, wide: usize, vocab: usize) {
+    let (hidden, file) = (12 * head, folder.join("config.json"));
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    let changes = json!({
+        "vocab_size": vocab, "hidden_size": hidden, "intermediate_size": wide, "num_hidden_layers": 28, "head_dim": head,
+        "num_attention_heads": 12, "num_key_value_heads": 2, "max_position_embeddings": 1024,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    std::fs::write(file, config.to_string()).unwrap();
+    let (mut header, mut end) = (serde_json::Map::new(), 0);
+    for (name, shape) in tiny::shapes(&config) {
+        let start = end;
+        end += 2 * shape.iter().product::<usize>();
+        header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}));
+    }
+    let (header, file) = (Value::from(header).to_string(), folder.join("model.safetensors"));
+    std::fs::write(&file, [&header.len().to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    std::fs::File::options().write(true).open(file).unwrap().set_len((8 + header.len() + end) as u64).unwrap();
+}
+
+/// Counts the events of one step, with 4 prompts and 8 completions each, in the batches that a GPU gets.
+fn assert_few_events(head: usize, wide: usize, vocab: usize, prompt_tokens: usize, new_tokens: usize) {
+    let (lab, emulator) = (Lab::new("qwen2", 259), Emulator { is_dry: true, ..Emulator::default() });
+    write_zeros(&lab.0.path().join("model"), head, wide, vocab);
+    let rows = ["a", "b", "c", "d"].map(|letter| format!("{{ text = \"{}\" }}", letter.repeat(prompt_tokens - 19)));
+    let settings = format!(
+        "sft;model.dtype=bf16;lora.r=16;lora.dropout=0;grpo.max_steps=1;grpo.prompts_per_step=4;grpo.num_generations=8;\
+         grpo.max_completion_length={new_tokens};grpo.micro_batch_size=16;model.rollout_batch_size=32;\
+         model.gradient_checkpointing=false;model.max_memory_gb=80;tasks.all.rows=[{}]",
+        rows.join(",")
+    );
+    let ran = lab.run("counted", &Vec::from_iter(settings.split(';')), Some(&emulator));
+    assert_eq!((ran.summary.status, ran.summary.error), (Status::Completed, None));
+
+    let events = std::mem::take(&mut emulator.state.lock().unwrap().events);
+    let count = |events: &[Event], kind| events.iter().filter(|event| **event == kind).count();
+    let stretches = Vec::from_iter(events.split_inclusive(|event| *event == Event::Synchronization));
+    let decoding = Vec::from_iter(stretches.iter().filter(|stretch| stretch.contains(&Event::Replay)));
+    assert_eq!(decoding.len(), new_tokens - 1);
+    let [launches, allocations] =
+        [Event::Launch, Event::Allocation].map(|kind| decoding.iter().map(|step| count(step, kind)).max().unwrap());
+    let in_update = stretches.iter().rev().take_while(|stretch| !stretch.contains(&Event::Replay)).count();
+    println!(
+        "a decoding step: {launches} launches, {allocations} allocations; an update: {in_update} synchronizations"
+    );
+    assert!(launches <= 350 && allocations == 0 && in_update <= 50);
+}
+
+#[test]
+fn decoding_takes_few_launches_and_an_update_few_synchronizations() {
+    assert_few_events(32, 128, 259, 32, 4);
+}
+
+#[test]
+#[ignore = "it takes several GB of memory"]
+fn so_they_do_at_the_real_size() {
+    assert_few_events(128, 8960, 151_936, 512, 256);
 }

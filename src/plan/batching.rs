@@ -13,7 +13,7 @@ const ROLLOUT_ROWS: [usize; 2] = [64, 128];
 /// On a CPU, a cache larger than is ample pushes them down to this.
 const FEW_ROLLOUT_ROWS: usize = 16;
 const AMPLE_CACHE_BYTES: usize = 2 << 30;
-/// Larger activations are checkpointed where memory is scarce: on a GPU, whose time goes to decoding, or if quantized.
+/// Larger activations are checkpointed on a CPU if the model is quantized, which says that memory is scarce.
 const AMPLE_ACTIVATION_BYTES: usize = 1 << 30;
 /// A run takes at most this share of the limit for the sake of speed alone.
 const REUSE_AIM: f64 = 0.5;
@@ -93,7 +93,7 @@ pub fn choose(
         (sizes, estimates.into_iter().fold(Estimate::default(), Estimate::or))
     };
     let plain = train(false).1;
-    let is_scarce = limit.on_gpu || model.quantization != Quantization::None;
+    let is_scarce = !limit.on_gpu && model.quantization != Quantization::None;
     let is_wasteful = is_scarce && plain.activations_bytes > AMPLE_ACTIVATION_BYTES;
     let asked_to_reuse = experiment.grpo.as_ref().and_then(|grpo| grpo.reuse_activations);
     let checkpointing =

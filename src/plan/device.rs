@@ -28,7 +28,7 @@ impl Compute {
         origins: &Origins,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Refusal> {
-        let gpu = find_gpu(model.device, find, origins, warnings)?;
+        let gpu = find_gpu(model.device, find, origins)?;
         model.device = gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.index));
         if gpu.is_some() && !matches!(model.kernels, KernelChoice::Auto | KernelChoice::Portable) {
             let problem = format!("the `{}` kernels are for a CPU, and this run is on a GPU", spelling(&model.kernels));
@@ -82,22 +82,19 @@ impl Compute {
 
 /// One for each operation that has fallen back so far.
 pub fn fallback_warnings(kernels: &dyn Kernels) -> Vec<String> {
-    let warning =
-        |(operation, cause)| format!("`{}` runs on the slower, portable backend: {cause}", spelling(&operation));
+    let warning = |(operation, cause): (Operation, _)| {
+        format!("`{}` gives way to {}: {cause}", spelling(&operation), operation.stand_in())
+    };
     kernels.fallbacks().into_iter().map(warning).collect()
 }
 
-fn find_gpu(device: Device, find: Find, origins: &Origins, warnings: &mut Vec<String>) -> Result<Option<Gpu>, Refusal> {
+fn find_gpu(device: Device, find: Find, origins: &Origins) -> Result<Option<Gpu>, Refusal> {
     let Some(index) = device.gpu() else { return Ok(None) };
     match find(index) {
-        Err(cause) if device != Device::Auto => Err(origins
+        Err(cause) if device != Device::Auto || cause.is_unusable() => Err(origins
             .refuse("model.device", format!("there is no GPU `cuda:{index}` to use: {cause}"))
             .help("`--set model.device=cpu` computes on the CPU")),
-        Err(cause) => {
-            warnings
-                .extend(cause.is_surprising().then(|| format!("NO GPU IS USED, and the CPU is far slower: {cause}")));
-            Ok(None)
-        }
+        Err(_) => Ok(None),
         Ok(gpu) => Ok(Some(gpu)),
     }
 }
@@ -166,8 +163,10 @@ mod tests {
     #[test]
     fn a_gpu_that_is_asked_for_must_be_there_and_a_broken_one_is_never_passed_over_in_silence() {
         let broken = || Err(NoGpu::Broken("it is on fire".into()));
-        let (device, _, warnings) = choose(json!({"name": "m"}), broken()).unwrap();
-        assert!(device == Device::Cpu && warnings[0].contains("NO GPU") && warnings[0].contains("on fire"));
+        assert!(choose(json!({"name": "m"}), broken()).unwrap_err().contains("on fire"));
+        let not_built = choose(json!({"name": "m"}), Err(NoGpu::NotBuilt { machine_has_one: true }));
+        assert!(not_built.unwrap_err().contains("driver for CUDA 12.4"));
+        assert_eq!(choose(json!({"name": "m", "device": "cpu"}), broken()).unwrap().0, Device::Cpu);
         assert_eq!(choose(json!({"name": "m"}), Err(NoGpu::Absent { visible: 0 })).unwrap().2, [""; 0]);
         assert!(choose(json!({"name": "m", "device": "cuda:0"}), broken()).unwrap_err().contains("on fire"));
         let absent = choose(json!({"name": "m", "device": "cuda:3"}), Err(NoGpu::Absent { visible: 2 }));

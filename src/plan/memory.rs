@@ -111,10 +111,10 @@ impl<'a> Estimator<'a> {
             blueprint.frozen_bytes(&TensorFiles::headers_at_hand(&model.repository), on_gpu);
         let trained_bytes = FLOAT * blueprint.trainable().iter().map(ParamInfo::count).sum::<usize>();
         let (config, footprint, storage) = (blueprint.config(), blueprint.architecture.footprint(), blueprint.storage);
-        // A graph keeps memory of its own, so a quantized weight has two places to be expanded into.
+        // A graph has places of its own to expand a layer's quantized weights into.
         let converted_rows = match blueprint.mode {
             Mode::Full => 2 * config.vocab_size,
-            _ => 2 * footprint.widest_output * usize::from(storage.quantization != Quantization::None),
+            _ => 4 * footprint.widest_output * usize::from(storage.quantization != Quantization::None),
         };
         let runtime_bytes = match on_gpu {
             true => GPU_RUNTIME_BYTES + converted_rows * config.hidden_size * storage.precision.dtype().size_in_bytes(),
@@ -157,9 +157,8 @@ impl<'a> Estimator<'a> {
     }
 
     fn cache_bytes(&self, sequences: usize, tokens_each: usize) -> usize {
-        let is_rounded = self.blueprint.storage.precision == Precision::Bf16 && !self.on_gpu;
-        sequences
-            * (tokens_each * self.footprint.cache * (FLOAT >> usize::from(is_rounded)) + self.footprint.states * FLOAT)
+        let value = self.blueprint.storage.precision.dtype().size_in_bytes();
+        sequences * (tokens_each * self.footprint.cache * value + self.footprint.states * FLOAT)
     }
 
     /// With `keeps_cache`, episodes also hold their own copies between turns.
@@ -175,8 +174,8 @@ impl<'a> Estimator<'a> {
                 + self.cache_bytes(self.free_rows.saturating_sub(rows), 0)
                 + between_turns,
             activations_bytes: prefilled.max(rows) * (kept + working / 2),
-            // A GPU also holds them inside its graph, and as the sampler's weights.
-            head_bytes: rows * self.blueprint.config().vocab_size * FLOAT * if self.on_gpu { 3 } else { 1 },
+            // A GPU also holds the sampler's weights.
+            head_bytes: rows * self.blueprint.config().vocab_size * FLOAT * if self.on_gpu { 2 } else { 1 },
             ..self.idle
         }
         .totalled()
@@ -216,7 +215,8 @@ impl<'a> Estimator<'a> {
             Keep::Inputs => all * config.num_hidden_layers * config.hidden_size * FLOAT + of_prompts + most * kept,
             Keep::Everything => all * FLOAT * self.footprint.saved + self.cache_bytes(prompts, 0),
         };
-        let chunk_rows = completion_tokens.div_ceil(completion_tokens.div_ceil(head_rows(config.vocab_size)));
+        let chunk_rows =
+            completion_tokens.div_ceil(completion_tokens.div_ceil(head_rows(config.vocab_size, self.on_gpu)));
         // The backward product copies the chunk if it has to round or transpose it.
         let is_copied = self.blueprint.storage.precision != Precision::F32 || matches!(self.blueprint.mode, Mode::Full);
         Estimate {

@@ -35,7 +35,7 @@ pub struct Python {
 impl Python {
     /// `python3` if it has the `requirements`, and otherwise an environment made for them.
     pub fn with(requirements: &[String], progress: &Progress) -> anyhow::Result<Self> {
-        let python = Self::locate(Path::new("python3"))?;
+        let python = Self::locate(&crate::system::wheel::python())?;
         match requirements {
             [] => Ok(python),
             _ => Ok(Self::locate(&super::requirements::provide(&python, requirements, progress)?)?),

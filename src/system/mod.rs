@@ -5,3 +5,4 @@ pub mod interrupt;
 pub mod machine;
 pub mod progress;
 pub mod secrets;
+pub mod wheel;

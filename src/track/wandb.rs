@@ -17,7 +17,7 @@ const MAX_PROJECT_CHARS: usize = 128;
 
 /// Without the current folder on its path, where a `wandb/` of logs would pass for the package.
 fn python(code: &str) -> Command {
-    let mut command = Command::new("python3");
+    let mut command = Command::new(crate::system::wheel::python());
     command.arg("-c").arg(format!("import sys; sys.path = [path for path in sys.path if path]\n{code}"));
     command.stderr(Stdio::null());
     command

@@ -7,19 +7,13 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::config::{Optim, Training};
 use crate::kernels::quant::BYTE_BLOCK;
-use crate::kernels::{AdamStep, Kernels, Moments8bit};
+use crate::kernels::{AdamStep, Kernels, Moments, Moments8bit, Update};
 use crate::model::{Grads, ParamInfo, Params, TensorFiles, write_tensors};
 
 const FILE: &str = "optimizer.safetensors";
 const NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 /// As in bitsandbytes, smaller tensors keep their moments in 32 bits.
 const LEAST_8BIT_VALUES: usize = 4096;
-
-/// The first and the second moment.
-enum Moments {
-    Wide([Tensor; 2]),
-    EightBit([Moments8bit; 2]),
-}
 
 pub struct AdamW<'a> {
     settings: &'a Training,
@@ -74,31 +68,24 @@ impl<'a> AdamW<'a> {
             beta1,
             beta2,
             epsilon: adam_epsilon as f32,
-            shrink: (1.0 - learning_rate * weight_decay) as f32,
             step_size: (learning_rate / (1.0 - beta1.powf(step as f64))) as f32,
             root_correction: (1.0 - beta2.powf(step as f64)).sqrt().recip() as f32,
         };
-        self.is_midway = true;
+        let mut updates = Vec::new();
         for ((weight, grad), (moments, info)) in
             params.0.iter_mut().zip(grads.0).zip(self.moments.iter_mut().zip(&self.layout))
         {
             // A weight that no pass reached still decays and follows its momentum.
-            let grad = grad.map_or_else(|| weight.zeros_like(), Ok)?;
+            let gradient = grad.map_or_else(|| weight.zeros_like(), Ok)?;
             // transformers spares the same weights.
-            let scalars = if ["bias", "norm.weight"].iter().any(|ending| info.name.ends_with(ending)) {
-                AdamStep { shrink: 1.0, ..scalars }
-            } else {
-                scalars
-            };
-            match moments {
-                Moments::Wide(wide) => kernels.adamw(weight, &grad, wide, scalars)?,
-                Moments::EightBit(narrow) => kernels.adamw_8bit(weight, &grad, narrow, scalars)?,
-            }
-            ensure!(
-                kernels.sum_of_squares(weight)?.is_finite(),
-                "the weight `{}` is not finite after the update",
-                info.name
-            );
+            let is_spared = ["bias", "norm.weight"].iter().any(|ending| info.name.ends_with(ending));
+            let shrink = if is_spared { 1.0 } else { (1.0 - learning_rate * weight_decay) as f32 };
+            updates.push(Update { weight, gradient, moments, shrink });
+        }
+        self.is_midway = true;
+        kernels.adamw(updates, scalars)?;
+        for (squares, info) in kernels.sums_of_squares(&Vec::from_iter(&params.0))?.into_iter().zip(&self.layout) {
+            ensure!(squares.is_finite(), "the weight `{}` is not finite after the update", info.name);
         }
         self.is_midway = false;
         Ok(norm)

@@ -56,11 +56,11 @@ fn the_planner_shrinks_batches_then_checkpoints_then_refuses() {
         )
     };
     assert_eq!([5.4, 4.7].map(choices), [(1, false), (4, true)]);
-    // A GPU takes larger batches, and checkpoints them even with room to spare.
+    // A GPU takes larger batches, and checkpoints them only if they would not fit.
     let on_gpu = plan(&project, "")["experiment"].clone();
     assert_eq!(
         [&on_gpu["grpo"]["micro_batch_size"], &on_gpu["model"]["gradient_checkpointing"]],
-        [&json!(16), &json!(true)]
+        [&json!(16), &json!(false)]
     );
     let tight = || project.runner("run b.toml --set model.max_memory_gb=3");
     tight().refuses(&[

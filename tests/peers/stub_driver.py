@@ -1,8 +1,14 @@
-"""The GPU build against the CUDA toolkit's stub driver, which loads and then refuses every call. `.ci/cuda` runs it."""
+"""The GPU build on the emulator, and on the CUDA toolkit's stub driver, which loads and then refuses every call.
+
+`.ci/cuda` runs it.
+"""
 
 import json
 import os
+import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,28 +21,40 @@ def stub_driver(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", os.environ["STUB_DRIVER_PATH"])
 
 
-def test_it_says_why_it_has_no_gpu_and_trains_on_the_cpu(tmp_path):
-    lab = Lab(tmp_path)
-    with lab.experiment.open("a") as experiment:
-        experiment.write("[profiles]\ngpu = { min_vram_gb = 1, seed = 5 }\ncpu = { seed = 6 }\n")
-    run = lab.train({"model.device": "auto", "grpo.max_steps": 1})
-    summary, plan = (json.loads((run / name).read_text()) for name in ("summary.json", "plan.json"))
-    assert (summary["status"], plan["experiment"]["model"]["device"]) == ("completed", "cpu")
-    assert plan["profile"]["name"] == "cpu"
-    assert "NO GPU IS USED" in summary["warnings"][0] and "CUDA_ERROR_STUB_LIBRARY" in summary["warnings"][0]
-
-
-def test_asking_for_the_gpu_is_refused(tmp_path):
-    command = [BINARY, "run", Lab(tmp_path).experiment, "--set", "model.device=cuda:0"]
+@pytest.mark.parametrize("device", ["auto", "cuda:0"])
+def test_a_gpu_that_cannot_be_used_is_refused_with_the_driver_that_is_needed(tmp_path, device):
+    command = [BINARY, "run", Lab(tmp_path).experiment, "--set", f"model.device={device}"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2 and "CUDA_ERROR_STUB_LIBRARY" in done.stderr
+    assert done.returncode == 2
+    for words in ["CUDA_ERROR_STUB_LIBRARY", "driver for CUDA 13.0 (version 580 or later)", "model.device=cpu"]:
+        assert words in done.stderr
 
 
 def test_the_doctor_names_the_driver():
-    findings = json.loads(subprocess.check_output([BINARY, "doctor", "--json"]))
-    gpu = next(finding for finding in findings if finding["check"] == "gpu")
-    assert gpu["status"] == "warning" and "CUDA_ERROR_STUB_LIBRARY" in gpu["detail"]
+    done = subprocess.run([BINARY, "doctor", "--json"], capture_output=True)
+    gpu = next(finding for finding in json.loads(done.stdout) if finding["check"] == "gpu")
+    assert (done.returncode, gpu["status"]) == (1, "failed") and "version 580" in gpu["detail"]
 
 
-def test_its_training_is_right():
-    assert replay.main([BINARY, "--device", "auto"]) == 0
+def test_the_cpu_build_hands_over_to_a_gpu_build_beside_it(tmp_path):
+    """As in the wheel. NVIDIA's libraries are only in PyTorch's `nvidia-*` wheels."""
+    shutil.copy(os.environ["CPU_BINARY"], tmp_path / "runner")
+    (tmp_path / "runner-cuda-13.0").symlink_to(BINARY)
+
+    def gpu(**environment):
+        done = subprocess.run(
+            [tmp_path / "runner", "doctor", "--json"], capture_output=True, env=os.environ | environment
+        )
+        return next(finding["detail"] for finding in json.loads(done.stdout) if finding["check"] == "gpu")
+
+    driver, path = os.environ["STUB_DRIVER_PATH"].split(":")[0], f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    assert "CUDA_ERROR_STUB_LIBRARY" in gpu(LD_LIBRARY_PATH=driver, PATH=path)
+    assert "there is no NVIDIA driver" in gpu(LD_LIBRARY_PATH="", PATH=path)
+
+
+@pytest.mark.parametrize("options", ["--arch qwen3_5 --dtype f32", "--arch gemma3 --dtype bf16 --quantization nf4"])
+def test_the_kernels_train_rightly_on_the_emulator(options, monkeypatch, capfd):
+    monkeypatch.setenv("RUNNER_EMULATE_GPU", "1")
+    assert replay.main([BINARY, "--device", "cuda", *options.split()]) == 0
+    printed = capfd.readouterr().err
+    assert "emulated GPU" in printed and "gives way" not in printed

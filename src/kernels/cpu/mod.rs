@@ -23,14 +23,14 @@ mod tile;
 mod view;
 mod vocabulary;
 
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, DType, Device, Result, Tensor};
 
 use self::tile::Isa;
 use self::view::{Floats, edit, fresh};
 use super::projection::{frozen_as, in_parts};
 use super::{
-    AdamStep, Attended, Attention, AttentionGrads, CausalConv, DeltaRule, Draws, Frozen, Gate, Kernels, Precision,
-    Projection, RmsNorm, Rotation, Sampling, Stored, TokenGrads, TokenStats,
+    AdamStep, Attended, Attention, AttentionGrads, CausalConv, DeltaRule, Draws, Frozen, Gate, Input, Kernels,
+    Precision, Projection, RmsNorm, Rotation, Sampling, Stored, TokenGrads, TokenStats, Update,
 };
 
 pub struct CpuKernels(Isa);
@@ -72,7 +72,8 @@ impl Kernels for CpuKernels {
         gemm::Job { isa: self.0, precision }.product(a, &Floats::strided(b)?.view()?, onto)
     }
 
-    fn project(&self, x: &Tensor, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
+    fn project(&self, x: Input, projections: &[Projection], residual: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let x = &x.value(self)?;
         match frozen_as::<packed::Packed>(projections) {
             Some(weights) => projection::project(x, &weights, projections, residual),
             None => in_parts(self, x, projections, residual),
@@ -118,8 +119,8 @@ impl Kernels for CpuKernels {
         Ok((gate, up))
     }
 
-    fn to_bf16(&self, x: &Tensor) -> Result<Tensor> {
-        unsafe { copies::to_bf16(x) }
+    fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        if (x.dtype(), dtype) == (DType::F32, DType::BF16) { unsafe { copies::to_bf16(x) } } else { x.to_dtype(dtype) }
     }
 
     fn gather(&self, rows: &[(&Tensor, usize)]) -> Result<Tensor> {
@@ -150,18 +151,19 @@ impl Kernels for CpuKernels {
         delta_rule::backward(self.0, input, dy, d_states)
     }
 
-    fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
-        Ok(vocabulary::token_stats(self.0, &Floats::of(logits)?, tokens, temperature))
+    fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Tensor> {
+        TokenStats::pack(&vocabulary::token_stats(self.0, &Floats::of(logits)?, tokens, temperature), &Device::Cpu)
     }
 
     fn logits_backward(
         &self,
         logits: Tensor,
-        stats: &[TokenStats],
+        stats: &Tensor,
         grads: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
-        overwrite(&logits, |logits| vocabulary::logits_backward(self.0, logits, stats, grads, temperature))?;
+        let stats = TokenStats::unpack(self, stats)?;
+        overwrite(&logits, |logits| vocabulary::logits_backward(self.0, logits, &stats, grads, temperature))?;
         Ok(logits)
     }
 
@@ -175,15 +177,21 @@ impl Kernels for CpuKernels {
         Ok(vocabulary::sample(self.0, &Floats::of(logits)?, &Floats::of(penalized.unwrap_or(logits))?, rule, draws))
     }
 
-    fn sum_of_squares(&self, x: &Tensor) -> Result<f64> {
-        Ok(unsafe { rows::sum_of_squares(&Floats::of(x)?) })
+    fn sums_of_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
+        tensors.iter().map(|x| Ok(unsafe { rows::sum_of_squares(&Floats::of(x)?) })).collect()
     }
 
-    fn adamw(&self, weight: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor; 2], step: AdamStep) -> Result<()> {
-        let (gradient, [first, second]) = (Floats::of(gradient)?, moments);
-        edit(weight, |weight| {
-            edit(first, |first| {
-                overwrite(second, |second| unsafe { rows::adamw(weight, &gradient, first, second, step) })
+    fn adamw(&self, updates: Vec<Update>, step: AdamStep) -> Result<()> {
+        updates.into_iter().try_for_each(|update @ Update { shrink, .. }| {
+            update.widened(|weight, gradient, [first, second]| {
+                let gradient = Floats::of(gradient)?;
+                edit(weight, |weight| {
+                    edit(first, |first| {
+                        overwrite(second, |second| unsafe {
+                            rows::adamw(weight, &gradient, first, second, step, shrink)
+                        })
+                    })
+                })
             })
         })
     }

@@ -228,8 +228,8 @@ impl Frozen for Packed {
         self.job.product(dy, &Backward(self), onto)
     }
 
-    fn rows(&self, ids: &[u32]) -> Result<Tensor> {
-        let width = self.job.isa.width;
+    fn rows(&self, ids: &Tensor) -> Result<Tensor> {
+        let (width, ids) = (self.job.isa.width, ids.to_vec1::<u32>()?);
         let mut values = vec![0.0; ids.len() * self.cols];
         for (&id, out) in ids.iter().zip(values.chunks_mut(self.cols)) {
             let (row, lane) = (id as usize, id as usize % width);

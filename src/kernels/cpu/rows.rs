@@ -124,7 +124,7 @@ pub fn sum_of_squares(x: &[f32]) -> f64 {
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-pub fn adamw(weight: &mut [f32], gradient: &[f32], first: &mut [f32], second: &mut [f32], step: AdamStep) {
+pub fn adamw(weight: &mut [f32], gradient: &[f32], first: &mut [f32], second: &mut [f32], step: AdamStep, shrink: f32) {
     let [keep1, take1, keep2, take2] = [step.beta1, 1.0 - step.beta1, step.beta2, 1.0 - step.beta2].map(|x| x as f32);
     let parts =
         weight.chunks_mut(TASK).zip(gradient.chunks(TASK)).zip(first.chunks_mut(TASK).zip(second.chunks_mut(TASK)));
@@ -134,7 +134,7 @@ pub fn adamw(weight: &mut [f32], gradient: &[f32], first: &mut [f32], second: &m
             *first = *first * keep1 + gradient * take1;
             *second = *second * keep2 + gradient * gradient * take2;
             let divisor = second.sqrt() * step.root_correction + step.epsilon;
-            *weight = *weight * step.shrink - step.step_size * (*first / divisor);
+            *weight = *weight * shrink - step.step_size * (*first / divisor);
         }
     });
 }

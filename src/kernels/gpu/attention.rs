@@ -1,113 +1,139 @@
-//! Launches the attention kernels. They learn which keys each row sees from a table in the GPU's memory, so that a
-//! graph can replay them at any length.
+//! Launches the attention kernels: FlashAttention on the tensor cores where it applies, and otherwise the plain ones.
+//! They learn which keys each row sees from a table in the GPU's memory, so that a graph can replay them at any length.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::GpuKernels;
-use super::launch::{Argument, arguments};
-use crate::kernels::{Attended, Attention, AttentionGrads, Kv, Segment};
+use super::driver::THREADS;
+use super::launch::{Argument, arguments, precision_of, require, require_floats, rows_of};
+use crate::kernels::{Attended, Attention, AttentionGrads, Kernels, Kv, NewTokens, Operation, Segment};
 
-/// As in `attention.cuh`.
-const TILE: usize = 32;
-/// Enough to occupy the largest GPU. With fewer tiles than this, several blocks share each.
+/// As in `attention.cuh` and `flash_attention.cuh`.
+const TILE: usize = 16;
+const FLASH_HEAD_SIZES: [usize; 5] = [32, 64, 96, 128, 256];
+/// Enough to occupy the largest GPU. With fewer blocks than this, several share each tile.
 const AMPLE_BLOCKS: usize = if cfg!(test) { 24 } else { 512 };
 const MOST_SPLITS: usize = 16;
 
-/// Whether the kernels take heads of this size.
+/// Whether the plain kernels take heads of this size.
 pub fn takes(head_dim: usize) -> bool {
-    head_dim.is_multiple_of(4) && head_dim <= 128
+    head_dim.is_multiple_of(4) && head_dim <= 256
 }
 
-/// For each query row: the start and the end of its prefix, and of its own keys.
-pub fn spans(segments: &[Segment], window: Option<usize>) -> Vec<u32> {
-    let rows =
-        segments.iter().flat_map(|segment| (0..segment.queries).map(move |query| segment.visible(query, window)));
-    rows.flatten().flat_map(|keys| [keys.start as u32, keys.end as u32]).collect()
+impl GpuKernels {
+    pub(super) fn store(&self, new: NewTokens) -> Result<[Tensor; 2]> {
+        let NewTokens { queries, keys, values, rotation, cache, segments, spans, head_dim } = new;
+        let ((rows, kv_width), cache_rows) = (keys.dims2()?, cache.keys.dim(0)?);
+        let (heads, kv_heads) = (rows_of(&queries, rows * head_dim)?, rows_of(&keys, rows * head_dim)?);
+        let (cos, sin) = rotation.map(|rotation| (&rotation.cos, &rotation.sin)).unzip();
+        let pairs = cos.map_or(Ok(0), |cos| cos.dim(1))?.min(head_dim / 2);
+        require_floats(rows * kv_width, [values]).and(require_floats(rows * pairs, cos.into_iter().chain(sin)))?;
+        require(cache.keys.dtype(), cache_rows * kv_width, [&cache.keys, &cache.values])?;
+        require(DType::U32, 4 * rows, [spans]).and(Segment::check(segments, rows, cache_rows, cache_rows))?;
+        let mut arguments = arguments![&queries, &keys, values, cos, sin, pairs, heads, kv_heads, head_dim, spans];
+        arguments.extend(arguments![&cache.keys, &cache.values, precision_of(&cache.keys)?]);
+        self.each_value("rotate_and_store", rows * (heads + kv_heads) * head_dim / 2, arguments)?;
+        Ok([queries, keys])
+    }
+
+    /// Joins results whose first dimension is the split: by their logsumexps into a whole one, or else as a sum.
+    pub(super) fn merge(&self, parts: Tensor, logsumexp: Option<(&Tensor, &Tensor)>) -> Result<Tensor> {
+        let ((splits, rows, width), (part_logsumexp, logsumexp)) = (parts.dims3()?, logsumexp.unzip());
+        if splits == 1 {
+            return parts.squeeze(0);
+        }
+        let (whole, head_dim) =
+            (self.floats((rows, width))?, logsumexp.map_or(1, |all| rows * width / all.elem_count()));
+        self.each_value(
+            "merge",
+            rows * width,
+            arguments![&parts, part_logsumexp, splits, head_dim, &whole, logsumexp],
+        )?;
+        Ok(whole)
+    }
 }
 
 pub struct Call<'a> {
     gpu: &'a GpuKernels,
     input: &'a Attention<'a>,
-    spans: &'a Tensor,
+    /// The kernels' `Keys`.
+    keys: Argument<'a>,
     rows: usize,
     kv_heads: usize,
     /// Query heads for each key head.
     group: usize,
+    is_flash: bool,
 }
 
 impl<'a> Call<'a> {
-    pub fn new(gpu: &'a GpuKernels, input: &'a Attention<'a>, spans: &'a Tensor) -> Result<Self> {
-        let ((rows, width), kv_width) = (input.queries.dims2()?, input.own.keys.dim(1)?);
-        Ok(Self { gpu, input, spans, rows, kv_heads: kv_width / input.head_dim, group: width / kv_width })
-    }
-
-    fn splits(&self, tiles: usize) -> usize {
-        (AMPLE_BLOCKS / (tiles * self.kv_heads)).clamp(1, MOST_SPLITS)
-    }
-
-    fn shared_bytes(&self, vector_tiles: usize) -> usize {
-        size_of::<f32>() * TILE * (vector_tiles * (self.input.head_dim + 4) + TILE + 1)
-    }
-
-    /// What the two kernels that keep queries take first.
-    fn operands(&self) -> Vec<Argument<'_>> {
-        let Attention { queries, own, prefix, head_dim, scale, .. } = *self.input;
-        let (keys, values, lines) = (prefix.map(|kv| &kv.keys), prefix.map(|kv| &kv.values), self.rows * self.group);
-        arguments![queries, keys, values, &own.keys, &own.values, self.spans, lines, self.group, head_dim, scale]
-    }
-
-    /// Joins results whose first dimension is the split.
-    fn merge(&self, parts: Tensor, logsumexp: Option<(&Tensor, &Tensor)>) -> Result<Tensor> {
-        let ((splits, rows, width), (part_logsumexp, logsumexp)) = (parts.dims3()?, logsumexp.unzip());
-        if splits == 1 {
-            return parts.squeeze(0);
+    pub fn new(gpu: &'a GpuKernels, input: &'a Attention<'a>) -> Result<Self> {
+        let Attention { queries, own, prefix, spans, head_dim, scale, .. } = *input;
+        let ((rows, width), kv_width) = (queries.dims2()?, own.keys.dim(1)?);
+        input.check().and(require_floats(rows * width, [queries])).and(require(DType::U32, 4 * rows, [spans]))?;
+        if !takes(head_dim) {
+            bail!("no kernel takes heads of {head_dim} values")
         }
-        let whole = self.gpu.floats((rows, width))?;
-        let arguments = arguments![&parts, part_logsumexp, splits, self.input.head_dim, &whole, logsumexp];
-        self.gpu.each_value("merge", rows * width, arguments).map(|()| whole)
+        let (group, (keys, values)) = (width / kv_width, prefix.map(|kv| (&kv.keys, &kv.values)).unzip());
+        let mut fields = arguments![keys, values, &own.keys, &own.values, spans, precision_of(&own.keys)?];
+        fields.extend(arguments![rows * group, group, head_dim, scale]);
+        let is_flash = own.keys.dtype() != DType::F32
+            && FLASH_HEAD_SIZES.contains(&head_dim)
+            && gpu.has(Operation::FlashAttention);
+        Ok(Self { gpu, input, keys: Argument::Struct(fields), rows, kv_heads: kv_width / head_dim, group, is_flash })
+    }
+
+    /// A plain kernel has a block for each tile, and a flash kernel a warp.
+    fn grid(&self, tiles: usize) -> [usize; 3] {
+        let blocks = if self.is_flash { tiles.div_ceil(THREADS / 32) } else { tiles };
+        [blocks, self.kv_heads, (AMPLE_BLOCKS / (blocks * self.kv_heads)).clamp(1, MOST_SPLITS)]
+    }
+
+    /// A plain kernel keeps so many `vector_tiles` in shared memory.
+    fn launch(&self, kernel: &str, blocks: [usize; 3], vector_tiles: usize, arguments: Vec<Argument>) -> Result<()> {
+        let (dtype, head_dim) = (self.input.own.keys.dtype().as_str(), self.input.head_dim);
+        if self.is_flash {
+            return self.gpu.launch(&format!("{kernel}_{dtype}_{head_dim}"), blocks, 0, arguments);
+        }
+        self.gpu.launch(kernel, blocks, size_of::<f32>() * TILE * (vector_tiles * (head_dim + 4) + TILE + 1), arguments)
     }
 
     pub fn forward(&self) -> Result<Attended> {
-        // In decoding, no two rows share their own keys, so each gets a block.
-        let per_block = if self.input.segments.len() == self.rows { self.group.min(TILE) } else { TILE };
-        let (tiles, heads) = ((self.rows * self.group).div_ceil(per_block), self.kv_heads * self.group);
-        let splits = self.splits(tiles);
+        // In decoding, no two rows share their own keys, so each gets a tile.
+        let per_tile = if self.input.segments.len() == self.rows { self.group.min(TILE) } else { TILE };
+        let (blocks @ [.., splits], heads) =
+            (self.grid((self.rows * self.group).div_ceil(per_tile)), self.kv_heads * self.group);
         let outputs = self.gpu.floats((splits, self.rows, heads * self.input.head_dim))?;
         let parts = self.gpu.floats((splits * self.rows, heads))?;
-        let mut arguments = self.operands();
-        arguments.extend(arguments![per_block, &outputs, &parts]);
-        self.gpu.launch("attention", [tiles, self.kv_heads, splits], self.shared_bytes(2), arguments)?;
+        self.launch(
+            "attention",
+            blocks,
+            2,
+            arguments![self.input.queries, self.keys.clone(), per_tile, &outputs, &parts],
+        )?;
         let logsumexp = if splits == 1 { parts.clone() } else { self.gpu.floats((self.rows, heads))? };
-        Ok(Attended { output: self.merge(outputs, Some((&parts, &logsumexp)))?, logsumexp })
+        Ok(Attended { output: self.gpu.merge(outputs, Some((&parts, &logsumexp)))?, logsumexp })
     }
 
     pub fn backward(&self, Attended { output, logsumexp }: &Attended, dy: &Tensor) -> Result<AttentionGrads> {
-        let (queries, means) = (self.gpu.floats(dy.shape())?, self.gpu.floats(logsumexp.shape())?);
-        let (lines, shared_bytes, mut arguments) = (self.rows * self.group, self.shared_bytes(3), self.operands());
-        arguments.extend(arguments![output, logsumexp, dy, &queries, &means]);
-        let blocks = [lines.div_ceil(TILE), self.kv_heads, 1];
-        self.gpu.launch("attention_backward_queries", blocks, shared_bytes, arguments)?;
+        let (gpu, lines) = (self.gpu, self.rows * self.group);
+        require_floats(self.input.queries.elem_count(), [output, dy])
+            .and(require_floats(lines * self.kv_heads, [logsumexp]))?;
+        let (d_queries, means) = (gpu.floats(dy.shape())?, gpu.floats(logsumexp.shape())?);
+        let dtype = if self.is_flash { self.input.own.keys.dtype() } else { DType::F32 };
+        let (queries, dy) = (&gpu.cast(self.input.queries, dtype)?, &gpu.cast(dy, dtype)?);
+        let ([blocks, ..], keys) = (self.grid(lines.div_ceil(TILE)), || self.keys.clone());
+        let arguments = arguments![queries, keys(), output, logsumexp, dy, &d_queries, &means];
+        self.launch("attention_backward_queries", [blocks, self.kv_heads, 1], 3, arguments)?;
 
-        let of_part = |part: usize, Kv { keys, values }: &Kv| {
-            let (count, width) = keys.dims2()?;
-            let blocks @ [.., splits] = [count.div_ceil(TILE), self.kv_heads, self.splits(count.div_ceil(TILE))];
-            let (d_keys, d_values) =
-                (self.gpu.floats((splits, count, width))?, self.gpu.floats((splits, count, width))?);
-            let mut arguments = arguments![self.input.queries, keys, values, count, part, self.spans, lines];
-            arguments.extend(arguments![
-                self.group,
-                self.input.head_dim,
-                self.input.scale,
-                logsumexp,
-                dy,
-                &means,
-                &d_keys,
-                &d_values
-            ]);
-            self.gpu.launch("attention_backward_keys", blocks, shared_bytes, arguments)?;
-            Ok::<_, candle_core::Error>(Kv { keys: self.merge(d_keys, None)?, values: self.merge(d_values, None)? })
+        let of_part = |part: usize, kv: &Kv| -> Result<Kv> {
+            let (count, width) = kv.keys.dims2()?;
+            let blocks @ [.., splits] = self.grid(count.div_ceil(TILE));
+            let (d_keys, d_values) = (gpu.floats((splits, count, width))?, gpu.floats((splits, count, width))?);
+            let arguments = arguments![queries, keys(), part, count, logsumexp, dy, &means, &d_keys, &d_values];
+            self.launch("attention_backward_keys", blocks, 3, arguments)?;
+            Ok(Kv { keys: gpu.merge(d_keys, None)?, values: gpu.merge(d_values, None)? })
         };
         let prefix = self.input.prefix.map(|kv| of_part(0, kv)).transpose()?;
-        Ok(AttentionGrads { queries, own: of_part(1, self.input.own)?, prefix })
+        Ok(AttentionGrads { queries: d_queries, own: of_part(1, self.input.own)?, prefix })
     }
 }

@@ -14,6 +14,7 @@ fn main() {
         return;
     }
     println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rerun-if-env-changed=CUDA_ROOT");
     let status = Command::new("nvcc")
         .args(["--fatbin", "-std=c++17", "--fmad=false", "--Werror=all-warnings"])
         .args(CAPABILITIES.map(|capability| format!("-gencode=arch=compute_{capability},code=sm_{capability}")))

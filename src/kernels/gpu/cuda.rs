@@ -6,20 +6,23 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
 use candle_core::cuda::cudarc::driver::{
-    CudaContext, CudaFunction, CudaGraph, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys,
+    CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys,
 };
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
 
-use super::driver::{Driver, Gemm, Launch, Operand, SHARED_BYTES, THREADS};
-use crate::kernels::{Gpu, Graph, NoGpu, Precision};
+use super::driver::{Driver, Gemm, Launch, Operand, Region, Replay, SHARED_BYTES, THREADS, Work};
+use crate::kernels::{Gpu, NoGpu, Precision};
 
 const KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+/// What NVIDIA recommends for an H100. With a workspace of its own, cuBLAS allocates nothing inside a graph.
+const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// Opens GPU number `index` of those visible, makes sure that it computes, and closes it again.
 pub fn probe(index: usize) -> std::result::Result<Gpu, NoGpu> {
-    let broken = |error: DriverError| NoGpu::Broken(format!("the NVIDIA driver answers {:?}", error.0));
+    let needs = NoGpu::driver_needed(sys::CUDA_VERSION);
+    let broken = |error: DriverError| NoGpu::Broken(format!("the NVIDIA driver answers {:?}; {needs}", error.0));
     let count = match CudaContext::device_count() {
         Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
         count => count.map_err(broken)? as usize,
@@ -45,10 +48,9 @@ pub fn probe(index: usize) -> std::result::Result<Gpu, NoGpu> {
     // candle's kernels are compiled by the driver, which refuses those of a newer toolkit or a newer GPU.
     let trial = || Tensor::ones(2, DType::F32, &Device::new_cuda_with_stream(index)?)?.sum_all()?.to_scalar::<f32>();
     trial().map_err(|error| {
-        let (toolkit, Gpu { name, driver, .. }) = (dotted(sys::CUDA_VERSION), &gpu);
+        let Gpu { name, driver, .. } = &gpu;
         NoGpu::Broken(format!(
-            "this build, made with CUDA {toolkit}, does not run on the {name} \
-             (compute capability {major}.{minor}, driver for CUDA {driver}): {error}"
+            "nothing runs on the {name} (compute capability {major}.{minor}, driver for CUDA {driver}): {error}; {needs}"
         ))
     })?;
     Ok(gpu)
@@ -60,7 +62,8 @@ pub struct Cuda {
     blas: Arc<CudaBlas>,
     /// If it failed to load, each of our kernels fails its check and the portable backend takes over.
     module: std::result::Result<Arc<CudaModule>, DriverError>,
-    functions: Mutex<HashMap<&'static str, CudaFunction>>,
+    functions: Mutex<HashMap<String, CudaFunction>>,
+    _workspace: Tensor,
 }
 
 impl Cuda {
@@ -72,7 +75,11 @@ impl Cuda {
         // SAFETY: events order work between streams, and there is only this one.
         unsafe { cuda.disable_event_tracking() };
         let module = stream.context().load_module(Ptx::from_binary(KERNELS.to_vec()));
-        let opened = Self { device, stream, blas, module, functions: Mutex::default() };
+        let workspace = Tensor::zeros(WORKSPACE_BYTES, DType::U8, &device)?;
+        let opened = Self { device, stream, blas, module, functions: Mutex::default(), _workspace: workspace.clone() };
+        let address = opened.base_address(&workspace)? as *mut c_void;
+        // SAFETY: the workspace lives until this is dropped, and the handle is given its own again then.
+        unsafe { cublas::sys::cublasSetWorkspace_v2(*opened.blas.handle(), address, WORKSPACE_BYTES) }.result().w()?;
         // Freed memory would otherwise go back to the system at every synchronization.
         let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         opened.with_pool(threshold, u64::MAX, result::mem_pool::set_attribute)?;
@@ -98,40 +105,75 @@ impl Cuda {
         Ok(Some(value))
     }
 
-    fn function(&self, kernel: &'static str) -> Result<sys::CUfunction> {
+    fn function(&self, kernel: &str) -> Result<sys::CUfunction> {
         let mut functions = self.functions.lock().expect("no holder panics");
         if !functions.contains_key(kernel) {
             let function = self.module.clone().w()?.load_function(kernel).w()?;
             let shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             let declared = function.shared_size_bytes().w()?;
             function.set_attribute(shared, (SHARED_BYTES as i32).min((64 << 10) - declared)).w()?;
-            functions.insert(kernel, function);
+            functions.insert(kernel.into(), function);
         }
         Ok(functions[kernel].cu_function())
+    }
+
+    unsafe fn launch(&self, launch: Launch) -> Result<()> {
+        let mut parameters = launch.parameters(&Region::address);
+        let mut pointers: Vec<*mut c_void> = parameters.iter_mut().map(|bytes| bytes.as_mut_ptr().cast()).collect();
+        let (function, threads, stream) =
+            (self.function(&launch.kernel)?, (THREADS as u32, 1, 1), self.stream.cu_stream());
+        unsafe {
+            result::launch_kernel(function, launch.blocks.into(), threads, launch.shared_bytes, stream, &mut pointers)
+        }
+        .w()
+    }
+
+    unsafe fn gemm(&self, Gemm { m, n, k, precision, alpha, a, b, beta, c }: Gemm) -> Result<()> {
+        use cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType_t};
+        let operation = |operand: Operand| match operand.transposed {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        };
+        let operands = match precision {
+            Precision::F32 => cudaDataType_t::CUDA_R_32F,
+            Precision::Bf16 => cudaDataType_t::CUDA_R_16BF,
+            Precision::F16 => cudaDataType_t::CUDA_R_16F,
+        };
+        unsafe {
+            cublas::result::gemm_ex(
+                *self.blas.handle(),
+                operation(a),
+                operation(b),
+                m as i32,
+                n as i32,
+                k as i32,
+                (&raw const alpha).cast(),
+                a.memory.address() as *const c_void,
+                operands,
+                a.leading as i32,
+                b.memory.address() as *const c_void,
+                operands,
+                b.leading as i32,
+                (&raw const beta).cast(),
+                c.address() as *mut c_void,
+                cudaDataType_t::CUDA_R_32F,
+                m as i32,
+                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
     }
 }
 
 type PoolAccess =
     unsafe fn(sys::CUmemoryPool, sys::CUmemPool_attribute, *mut c_void) -> std::result::Result<(), DriverError>;
 
-/// Fields drop in order, so the memory is given back after the graph is gone.
-struct Captured(CudaGraph, #[expect(dead_code)] GraphMemory);
-
-impl Graph for Captured {
-    fn replay(&self) -> Result<()> {
-        self.0.launch().w()
-    }
-}
-
-/// Graphs allocate from a pool of their own, which would keep its memory while the model trains.
-struct GraphMemory(Arc<CudaStream>);
-
-impl Drop for GraphMemory {
+impl Drop for Cuda {
     fn drop(&mut self) {
-        let context = self.0.context();
-        // SAFETY: it frees only what no graph uses.
-        let trim = || unsafe { sys::cuDeviceGraphMemTrim(context.cu_device()) }.result();
-        context.record_err(self.0.synchronize().and_then(|()| trim()));
+        // Tensors may keep the handle. Setting its stream takes the workspace away from it.
+        // SAFETY: both are alive.
+        let _ = unsafe { cublas::result::set_stream(*self.blas.handle(), self.stream.cu_stream().cast()) };
     }
 }
 
@@ -162,77 +204,44 @@ impl Driver for Cuda {
         })
     }
 
-    unsafe fn launch(&self, Launch { kernel, blocks, shared_bytes, arguments }: Launch) -> Result<()> {
+    unsafe fn queue(&self, work: Work) -> Result<()> {
         self.stream.context().bind_to_thread().w()?;
-        let mut words: Vec<u64> = arguments.iter().map(|word| word.bits()).collect();
-        let mut pointers: Vec<*mut c_void> = words.iter_mut().map(|word| std::ptr::from_mut(word).cast()).collect();
-        let (function, threads, stream) = (self.function(kernel)?, (THREADS as u32, 1, 1), self.stream.cu_stream());
-        unsafe { result::launch_kernel(function, blocks.into(), threads, shared_bytes, stream, &mut pointers) }.w()
+        match work {
+            Work::Launch(launch) => unsafe { self.launch(launch) },
+            Work::Gemm(gemm) => unsafe { self.gemm(gemm) },
+        }
     }
 
-    unsafe fn gemm(&self, Gemm { m, n, k, precision, alpha, a, b, beta, c }: Gemm) -> Result<()> {
-        use cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType_t};
-        let operation = |operand: Operand| match operand.transposed {
-            true => cublasOperation_t::CUBLAS_OP_T,
-            false => cublasOperation_t::CUBLAS_OP_N,
-        };
-        let operands = match precision {
-            Precision::F32 => cudaDataType_t::CUDA_R_32F,
-            Precision::Bf16 => cudaDataType_t::CUDA_R_16BF,
-            Precision::F16 => cudaDataType_t::CUDA_R_16F,
-        };
+    unsafe fn write(&self, to: Region, bytes: &[u8]) -> Result<()> {
         self.stream.context().bind_to_thread().w()?;
-        unsafe {
-            cublas::result::gemm_ex(
-                *self.blas.handle(),
-                operation(a),
-                operation(b),
-                m as i32,
-                n as i32,
-                k as i32,
-                (&raw const alpha).cast(),
-                a.address as *const c_void,
-                operands,
-                a.leading as i32,
-                b.address as *const c_void,
-                operands,
-                b.leading as i32,
-                (&raw const beta).cast(),
-                c as *mut c_void,
-                cudaDataType_t::CUDA_R_32F,
-                m as i32,
-                cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        }
-        .w()
+        // Memory that is not pinned has been copied by the time that the call returns.
+        unsafe { result::memcpy_htod_async(to.address(), bytes, self.stream.cu_stream()) }.w()
     }
 
-    fn capture(&self, work: &dyn Fn() -> Result<()>) -> Result<Box<dyn Graph>> {
-        if !self.stream.context().has_async_alloc() {
-            bail!("this GPU has no memory pools")
-        }
+    unsafe fn read(&self, from: Region, bytes: &mut [u8]) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        unsafe { result::memcpy_dtoh_async(bytes, from.address(), self.stream.cu_stream()) }.w()?;
+        self.synchronize()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().w()
+    }
+
+    unsafe fn capture(&self, work: Vec<Work>) -> Result<Replay> {
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).w()?;
-        let queued = work();
-        // The capture has to end whatever happened, and an error left by a failed free would prevent that.
-        let freed = self.stream.context().check_err().w();
+        let queued = work.into_iter().try_for_each(|work| unsafe { self.queue(work) });
+        // The capture has to end whatever happened.
         let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0)).w();
-        match queued.and(freed).and(graph)? {
-            Some(graph) => Ok(Box::new(Captured(graph, GraphMemory(self.stream.clone())))),
+        match queued.and(graph)? {
+            Some(graph) => Ok(Box::new(move || graph.launch().w())),
             None => bail!("the capture gave no graph"),
         }
     }
 
     fn peak_memory_bytes(&self) -> Result<u64> {
-        let (context, high) = (self.stream.context(), sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH);
-        let Some(pooled) = self.with_pool(high, 0, result::mem_pool::get_attribute)? else {
-            bail!("this GPU does not report its peak")
-        };
-        let (mut in_graphs, high) = (0u64, sys::CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH);
-        // SAFETY: the attribute has 64 bits.
-        unsafe { sys::cuDeviceGetGraphMemAttribute(context.cu_device(), high, (&raw mut in_graphs).cast()) }
-            .result()
-            .w()?;
-        Ok(pooled + in_graphs)
+        let high = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH;
+        self.with_pool(high, 0, result::mem_pool::get_attribute)?
+            .map_or_else(|| bail!("this GPU does not report its peak"), Ok)
     }
 }

@@ -2,43 +2,77 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
-use crate::kernels::{Graph, Precision};
+use crate::kernels::Precision;
 
 /// In each block of every kernel.
 pub const THREADS: usize = 256;
 /// The most shared memory that a launch may ask for. A T4 has 64 KiB, of which kernels declare a little themselves.
 pub const SHARED_BYTES: usize = 60 << 10;
 
+/// The memory of one tensor, which starts `offset` bytes into the allocation at `base`.
 #[derive(Clone, Copy)]
-pub enum Word {
-    Address(u64),
-    Count(u32),
-    Float(f32),
+pub struct Region {
+    pub base: u64,
+    pub offset: usize,
+    pub bytes: usize,
 }
 
-impl Word {
-    /// A parameter is read from the start of its word, which is the low end.
-    pub fn bits(self) -> u64 {
-        match self {
-            Self::Address(address) => address,
-            Self::Count(count) => count.into(),
-            Self::Float(value) => value.to_bits().into(),
-        }
+impl Region {
+    pub fn address(self) -> u64 {
+        self.base + self.offset as u64
     }
+}
+
+/// A kernel's parameter, or a field of one.
+#[derive(Clone)]
+pub enum Word {
+    /// `None` is a null pointer.
+    Pointer(Option<Region>),
+    Count(u32),
+    Float(f32),
+    /// It has a pointer among its fields, and so is aligned to 8 bytes.
+    Struct(Vec<Word>),
+    /// A pointer to these words, which have been uploaded.
+    Table(Region, Vec<Word>),
+}
+
+/// The words as C lays them out one after the other, with each region at its `address`.
+pub fn lay_out(words: &[Word], address: &dyn Fn(Region) -> u64) -> Vec<u8> {
+    let mut all = Vec::new();
+    for word in words {
+        let (alignment, mut bytes) = match word {
+            Word::Pointer(region) => (8, region.map_or(0, address).to_le_bytes().to_vec()),
+            Word::Table(region, _) => (8, address(*region).to_le_bytes().to_vec()),
+            Word::Count(count) => (4, count.to_le_bytes().to_vec()),
+            Word::Float(value) => (4, value.to_le_bytes().to_vec()),
+            Word::Struct(fields) => (8, lay_out(fields, address)),
+        };
+        bytes.resize(bytes.len().next_multiple_of(alignment), 0);
+        all.resize(all.len().next_multiple_of(alignment), 0);
+        all.extend(bytes);
+    }
+    all
 }
 
 #[derive(Clone)]
 pub struct Launch {
-    pub kernel: &'static str,
+    pub kernel: String,
     pub blocks: [u32; 3],
     pub shared_bytes: u32,
     pub arguments: Vec<Word>,
 }
 
+impl Launch {
+    /// Each parameter's bytes.
+    pub fn parameters(&self, address: &dyn Fn(Region) -> u64) -> Vec<Vec<u8>> {
+        self.arguments.chunks(1).map(|word| lay_out(word, address)).collect()
+    }
+}
+
 /// A column-major matrix, as cuBLAS takes it.
 #[derive(Clone, Copy)]
 pub struct Operand {
-    pub address: u64,
+    pub memory: Region,
     pub transposed: bool,
     pub leading: usize,
 }
@@ -54,8 +88,17 @@ pub struct Gemm {
     pub a: Operand,
     pub b: Operand,
     pub beta: f32,
-    pub c: u64,
+    pub c: Region,
 }
+
+#[derive(Clone)]
+pub enum Work {
+    Launch(Launch),
+    Gemm(Gemm),
+}
+
+/// Queues all the work of a capture again.
+pub type Replay = Box<dyn Fn() -> Result<()>>;
 
 /// Work is queued in order, and a tensor that is dropped stays valid for the work queued before.
 pub trait Driver: Send + Sync {
@@ -65,14 +108,22 @@ pub trait Driver: Send + Sync {
     /// Where the memory behind a tensor starts, before its offset.
     fn base_address(&self, tensor: &Tensor) -> Result<u64>;
     /// # Safety
-    /// The addresses must be of live tensors that are as large as the counts say.
-    unsafe fn launch(&self, launch: Launch) -> Result<()>;
+    /// The regions must be of live tensors that are as large as the counts say.
+    unsafe fn queue(&self, work: Work) -> Result<()>;
     /// # Safety
-    /// As for [`Self::launch`].
-    unsafe fn gemm(&self, gemm: Gemm) -> Result<()>;
-    /// Records what `work` queues, and runs none of it. It may allocate, but must free all that and copy nothing
-    /// from or to the host.
-    fn capture(&self, work: &dyn Fn() -> Result<()>) -> Result<Box<dyn Graph>>;
+    /// `to` must be of a live tensor, and as long as `bytes`.
+    unsafe fn write(&self, to: Region, bytes: &[u8]) -> Result<()>;
+    /// Waits for the work that is queued.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    unsafe fn read(&self, from: Region, bytes: &mut [u8]) -> Result<()>;
+    fn synchronize(&self) -> Result<()>;
+    /// Makes a graph of this work, and runs none of it.
+    ///
+    /// # Safety
+    /// As for [`Self::queue`], for as long as the graph is replayed.
+    unsafe fn capture(&self, work: Vec<Work>) -> Result<Replay>;
     /// The most that has been set aside for tensors.
     fn peak_memory_bytes(&self) -> Result<u64>;
 }

@@ -3,23 +3,26 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::GpuKernels;
-use super::driver::{Gemm, Operand};
-use super::launch::arguments;
+use super::driver::{Gemm, Operand, Work};
+use super::launch::{Argument, arguments, precision_of, require, require_floats};
 use crate::kernels::device_weight::{Codes, DeviceWeight};
-use crate::kernels::{Frozen, Precision};
+use crate::kernels::{Frozen, Operation, Precision};
 
-fn precision_of(tensor: &Tensor) -> Precision {
-    match tensor.dtype() {
-        DType::BF16 => Precision::Bf16,
-        DType::F16 => Precision::F16,
-        _ => Precision::F32,
-    }
+/// The kernels' `Codes`, which are nulls for a weight of floats.
+pub fn codes(codes: Option<&Codes>) -> Argument<'_> {
+    let (table, scales) = codes.map(|codes| (&codes.table, &codes.scales)).unzip();
+    let nested = codes.and_then(|codes| codes.nested.as_ref());
+    let (scale_codes, book) = nested.map(|nested| (&nested.codes, &nested.book)).unzip();
+    Argument::Struct(arguments![table, scales, scale_codes, book, nested.map_or(0.0, |nested| nested.offset)])
 }
 
 impl GpuKernels {
     /// Copies `from`, or those `rows` of it, into the type of `to`.
     pub(super) fn convert(&self, from: &Tensor, rows: Option<&Tensor>, to: &Tensor) -> Result<()> {
-        let arguments = arguments![from, precision_of(from), rows, to.dim(1)?, to, precision_of(to)];
+        let (row_count, cols) = (from.dim(0)?, from.elem_count() / from.dim(0)?);
+        let count = rows.map_or(row_count, Tensor::elem_count);
+        require(DType::U32, count, rows).and(require(to.dtype(), count * cols, [to]))?;
+        let arguments = arguments![from, precision_of(from)?, rows, row_count, cols, to, precision_of(to)?];
         self.each_value("convert", to.elem_count(), arguments)
     }
 
@@ -27,12 +30,12 @@ impl GpuKernels {
     fn operand(&self, matrix: &Tensor, precision: Precision) -> Result<(Operand, Tensor)> {
         let transposed = !matrix.is_contiguous();
         let mut memory = if transposed { matrix.t()?.contiguous()? } else { matrix.clone() };
-        if precision_of(&memory) != precision {
-            let rounded = self.driver.empty(memory.shape().clone(), precision.dtype())?;
+        if precision_of(&memory)? != precision {
+            let rounded = self.empty(memory.shape(), precision.dtype())?;
             self.convert(&memory, None, &rounded)?;
             memory = rounded;
         }
-        Ok((Operand { address: self.address(&memory)?, transposed, leading: memory.dim(1)? }, memory))
+        Ok((Operand { memory: self.region(&memory)?, transposed, leading: memory.dim(1)? }, memory))
     }
 
     /// `onto + alpha · left · right`, which to cuBLAS is `rightᵀ · leftᵀ`.
@@ -49,10 +52,11 @@ impl GpuKernels {
         if right.dim(0)? != depth || out.dims() != [rows, cols] {
             bail!("cannot multiply {:?} by {:?} onto {:?}", left.shape(), right.shape(), out.shape())
         }
+        require_floats(rows * cols, [&out])?;
         let ((a, _right), (b, _left)) = (self.operand(right, precision)?, self.operand(left, precision)?);
-        let gemm = Gemm { m: cols, n: rows, k: depth, precision, alpha, a, b, beta, c: self.address(&out)? };
+        let gemm = Gemm { m: cols, n: rows, k: depth, precision, alpha, a, b, beta, c: self.region(&out)? };
         // SAFETY: the shapes were checked above.
-        unsafe { self.driver.gemm(gemm) }.map(|()| out)
+        unsafe { self.queue(Work::Gemm(gemm)) }.map(|()| out)
     }
 }
 
@@ -64,21 +68,11 @@ pub struct Weight {
 
 impl Weight {
     fn floats(&self) -> Result<Tensor> {
-        let DeviceWeight { rows, cols, values, codes } = &self.matrix;
-        let Some(Codes { table, per_row, scales, nested }) = codes else { return Ok(values.clone()) };
-        let floats = self.gpu.driver.empty((*rows, *cols).into(), self.precision.dtype())?;
-        let arguments = arguments![
-            values,
-            table,
-            table.dim(1)?,
-            values.dim(1)? / per_row,
-            scales,
-            nested.as_ref().map(|nested| &nested.codes),
-            nested.as_ref().map(|nested| &nested.book),
-            nested.as_ref().map_or(0.0, |nested| nested.offset),
-            &floats,
-            self.precision,
-        ];
+        let DeviceWeight { rows, cols, values, codes: held } = &self.matrix;
+        let Some(held @ Codes { table, per_row, .. }) = held else { return Ok(values.clone()) };
+        let floats = self.gpu.empty((*rows, *cols), self.precision.dtype())?;
+        let arguments =
+            arguments![values, codes(Some(held)), table.dim(1)?, values.dim(1)? / per_row, &floats, self.precision];
         self.gpu.each_value("dequantize", values.elem_count(), arguments).map(|()| floats)
     }
 }
@@ -92,14 +86,12 @@ impl Frozen for Weight {
         self.gpu.product(dy, &self.floats()?, 1.0, self.precision, onto)
     }
 
-    fn rows(&self, ids: &[u32]) -> Result<Tensor> {
+    fn rows(&self, ids: &Tensor) -> Result<Tensor> {
         if self.matrix.codes.is_some() {
+            self.gpu.spoil_recording(Operation::Dequantize);
             return self.matrix.rows(ids);
         }
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.matrix.rows) {
-            bail!("the embedding has no token {id}")
-        }
-        let rows = self.gpu.floats((ids.len(), self.matrix.cols))?;
-        self.gpu.convert(&self.matrix.values, Some(&Tensor::new(ids, rows.device())?), &rows).map(|()| rows)
+        let rows = self.gpu.floats((ids.elem_count(), self.matrix.cols))?;
+        self.gpu.convert(&self.matrix.values, Some(ids), &rows).map(|()| rows)
     }
 }

@@ -1,9 +1,9 @@
-//! A linear layer in three launches: onto the adapter's ranks, the base product, and the remaining terms.
+//! A linear layer on many rows, in three launches: onto the adapter's ranks, the base product, and the remaining terms.
 
 use candle_core::{Result, Tensor};
 
 use super::GpuKernels;
-use super::launch::arguments;
+use super::launch::{arguments, require_floats};
 use super::products::Weight;
 use crate::kernels::{Frozen, LowRank, Precision, Projection};
 
@@ -16,6 +16,21 @@ const COLUMNS: usize = 64;
 const AMPLE_BLOCKS: usize = if cfg!(test) { 8 } else { 256 };
 const MOST_SPLITS: usize = 24;
 
+/// Makes sure that a projection's other terms go with a product of these sides. Returns the adapter's rank, or 0.
+pub fn require_terms(
+    projection: &Projection,
+    residual: Option<&Tensor>,
+    [rows, depth, cols]: [usize; 3],
+) -> Result<usize> {
+    require_floats(cols, projection.bias).and(require_floats(rows * cols, residual))?;
+    let Some(LowRank { a, b, masked, .. }) = &projection.adapter else { return Ok(0) };
+    let rank = a.dim(0)?;
+    require_floats(rank * depth, [*a])
+        .and(require_floats(rank * cols, [*b]))
+        .and(require_floats(rows * depth, masked))?;
+    Ok(rank)
+}
+
 impl GpuKernels {
     /// `weights` are those of the `projections`, and share a precision.
     pub(super) fn project_frozen(
@@ -25,12 +40,12 @@ impl GpuKernels {
         projections: &[Projection],
         residual: Option<&Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let (precision, rows) = (weights[0].precision, x.dim(0)?);
-        let rounded = if precision == Precision::F32 {
-            x.clone()
-        } else {
-            self.driver.empty(x.shape().clone(), precision.dtype())?
-        };
+        let (precision, (rows, depth)) = (weights[0].precision, x.dims2()?);
+        require_floats(rows * depth, [x])?;
+        for (weight, projection) in weights.iter().zip(projections) {
+            require_terms(projection, residual, [rows, depth, weight.matrix.rows])?;
+        }
+        let rounded = if precision == Precision::F32 { x.clone() } else { self.empty(x.shape(), precision.dtype())? };
         let (mut unwritten, mut lows) = ((precision != Precision::F32).then_some(&rounded), Vec::new());
         for Projection { adapter, .. } in projections {
             let low = adapter.as_ref().map(|LowRank { a, masked, .. }| match masked {

@@ -2,7 +2,7 @@
 
 use candle_core::{D, DType, Result, Tensor};
 
-use crate::kernels::{Attended, Attention, AttentionGrads, Kv, Segment};
+use crate::kernels::{Attended, Attention, AttentionGrads, Kernels, Kv, NewTokens, Segment};
 
 /// One segment's operands, with the query heads that share a key head folded into the rows.
 struct Scored {
@@ -52,13 +52,17 @@ fn score(input: &Attention, segment: &Segment, first_row: usize) -> Result<Score
     Ok(Scored { queries, keys, values, weights, logsumexp })
 }
 
-pub fn store(cache: &Tensor, rows: &Tensor, segments: &[Segment]) -> Result<()> {
-    let mut row = 0;
-    for segment in segments {
-        cache.slice_set(&rows.narrow(0, row, segment.queries)?, 0, segment.own.end - segment.queries)?;
-        row += segment.queries;
+pub fn rotate_and_store(kernels: &(impl Kernels + ?Sized), new: NewTokens) -> Result<[Tensor; 2]> {
+    let rotate = |x| if let Some(rotation) = new.rotation { kernels.rope(x, rotation, false) } else { Ok(x) };
+    let (queries, keys) = (rotate(new.queries)?, rotate(new.keys)?);
+    for (cache, rows) in [(&new.cache.keys, &keys), (&new.cache.values, new.values)] {
+        let (rows, mut row) = (kernels.cast(rows, cache.dtype())?, 0);
+        for segment in new.segments {
+            cache.slice_set(&rows.narrow(0, row, segment.queries)?, 0, segment.own.end - segment.queries)?;
+            row += segment.queries;
+        }
     }
-    Ok(())
+    Ok([queries, keys])
 }
 
 pub fn forward(input: &Attention) -> Result<Attended> {

@@ -10,7 +10,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use super::device_weight::DeviceWeight;
 use super::{
     AdamStep, Attended, Attention, AttentionGrads, Draws, Frozen, Gate, Kernels, Precision, RmsNorm, Rotation,
-    Sampling, Stored, TokenGrads, TokenStats, sampling,
+    Sampling, Stored, TokenGrads, TokenStats, Update, sampling,
 };
 
 #[derive(Clone)]
@@ -57,7 +57,7 @@ impl Frozen for Weight {
         Ok(onto.expect("a weight has rows"))
     }
 
-    fn rows(&self, ids: &[u32]) -> Result<Tensor> {
+    fn rows(&self, ids: &Tensor) -> Result<Tensor> {
         self.matrix.rows(ids)
     }
 }
@@ -161,29 +161,24 @@ impl Kernels for Portable {
         attention::backward(input, dy)
     }
 
-    fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
+    fn token_stats(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Tensor> {
         let scaled = (logits / f64::from(temperature))?;
         let logsumexp = scaled.log_sum_exp(D::Minus1)?;
         let logprobs = scaled.broadcast_sub(&logsumexp.unsqueeze(1)?)?;
-        let entropy: Vec<f32> = (logprobs.exp()? * &logprobs)?.sum(1)?.neg()?.to_vec1()?;
-        let picked: Vec<f32> = logprobs.gather(&column(tokens.iter().copied(), logits)?, 1)?.squeeze(1)?.to_vec1()?;
-        let logsumexp: Vec<f32> = logsumexp.to_vec1()?;
-        let row = |i: usize| TokenStats {
-            token: tokens[i],
-            logprob: picked[i],
-            entropy: entropy[i],
-            logsumexp: logsumexp[i],
-        };
-        Ok((0..tokens.len()).map(row).collect())
+        let (entropy, tokens) =
+            ((logprobs.exp()? * &logprobs)?.sum_keepdim(1)?.neg()?, column(tokens.iter().copied(), logits)?);
+        let picked = logprobs.gather(&tokens, 1)?;
+        self.join(&[&tokens.to_dtype(DType::F32)?, &picked, &entropy, &logsumexp.unsqueeze(1)?])
     }
 
     fn logits_backward(
         &self,
         logits: Tensor,
-        stats: &[TokenStats],
+        stats: &Tensor,
         grads: &[TokenGrads],
         temperature: f32,
     ) -> Result<Tensor> {
+        let stats = TokenStats::unpack(self, stats)?;
         let by_logprob = column(grads.iter().map(|grads| grads.logprob / temperature), &logits)?;
         let logsumexp = column(stats.iter().map(|row| row.logsumexp), &logits)?;
         let tokens = column(stats.iter().map(|row| row.token), &logits)?;
@@ -208,20 +203,27 @@ impl Kernels for Portable {
         let tokens = Vec::from_iter(
             rows.iter().zip(draws).flat_map(|(row, draws)| sampling::choose(row, rule, draws, f32::exp)),
         );
-        self.token_stats(&sampling::repeat_rows(logits, draws)?, &tokens, rule.logprob_temperature())
+        TokenStats::unpack(
+            self,
+            &self.token_stats(&sampling::repeat_rows(logits, draws)?, &tokens, rule.logprob_temperature())?,
+        )
     }
 
-    fn sum_of_squares(&self, x: &Tensor) -> Result<f64> {
-        x.sqr()?.sum(D::Minus1)?.to_dtype(DType::F64)?.sum_all()?.to_scalar()
+    fn sums_of_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
+        tensors.iter().map(|x| x.sqr()?.sum(D::Minus1)?.to_dtype(DType::F64)?.sum_all()?.to_scalar()).collect()
     }
 
-    fn adamw(&self, weight: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor; 2], step: AdamStep) -> Result<()> {
-        let gradient = (gradient * f64::from(step.gradient_scale))?;
-        let first = ((&moments[0] * step.beta1)? + (&gradient * (1.0 - step.beta1))?)?;
-        let second = ((&moments[1] * step.beta2)? + (gradient.sqr()? * (1.0 - step.beta2))?)?;
-        let divisor = second.sqrt()?.affine(step.root_correction.into(), step.epsilon.into())?;
-        *weight = ((&*weight * f64::from(step.shrink))? - ((&first / divisor)? * f64::from(step.step_size))?)?;
-        *moments = [first, second];
-        Ok(())
+    fn adamw(&self, updates: Vec<Update>, step: AdamStep) -> Result<()> {
+        updates.into_iter().try_for_each(|update @ Update { shrink, .. }| {
+            update.widened(|weight, gradient, moments| {
+                let gradient = (gradient * f64::from(step.gradient_scale))?;
+                let first = ((&moments[0] * step.beta1)? + (&gradient * (1.0 - step.beta1))?)?;
+                let second = ((&moments[1] * step.beta2)? + (gradient.sqr()? * (1.0 - step.beta2))?)?;
+                let divisor = second.sqrt()?.affine(step.root_correction.into(), step.epsilon.into())?;
+                *weight = ((&*weight * f64::from(shrink))? - ((&first / divisor)? * f64::from(step.step_size))?)?;
+                *moments = [first, second];
+                Ok(())
+            })
+        })
     }
 }

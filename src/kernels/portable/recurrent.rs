@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::activate;
-use crate::kernels::{CausalConv, DeltaHeads, DeltaRule, Gate, Run};
+use crate::kernels::{CausalConv, DeltaGates, DeltaHeads, DeltaRule, Gate, Run};
 
 /// A copy of a slot, or zeros.
 fn read(states: &Tensor, slot: Option<usize>) -> Result<Tensor> {
@@ -62,6 +62,12 @@ pub fn conv_backward(input: &CausalConv, dy: &Tensor, d_states: &Tensor) -> Resu
         dx.push(d_inputs.narrow(0, earlier, rows.len())?);
     }
     Ok([Tensor::cat(&dx, 0)?, d_weight])
+}
+
+pub fn gates(DeltaGates { a, b, a_log, dt_bias }: &DeltaGates) -> Result<[Tensor; 2]> {
+    let step = a.broadcast_add(dt_bias)?;
+    let softplus = (step.relu()? + (step.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
+    Ok([softplus.broadcast_mul(&a_log.exp()?.neg()?)?, candle_nn::ops::sigmoid(b)?])
 }
 
 /// The delta rule's inputs as `[rows, value_heads, ..]`. Queries and keys are columns, and values are rows.

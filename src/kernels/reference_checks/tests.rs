@@ -1,4 +1,3 @@
-use super::cases::Heads;
 use super::*;
 use crate::kernels::available;
 use crate::kernels::gpu::GpuKernels;
@@ -7,28 +6,35 @@ use crate::math::seed::Seed;
 
 const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::Bf16, Precision::F16];
 
+const EXACT: f32 = 2e-5;
+
 fn values(results: Results) -> Vec<Vec<f32>> {
     results.unwrap().iter().map(|x| x.flatten_all().unwrap().to_vec1().unwrap()).collect()
 }
 
 /// Every backend agrees with the portable one. On the CPU it gives the same bytes on 1, 2 and 7 threads, and on the
 /// emulated GPU in either order of a block's threads.
-fn check_in(precision: Precision, what: &str, case: impl Fn(On) -> Results + Sync) {
+fn check_within([on_cpu, on_gpu]: [f32; 2], precision: Precision, what: &str, case: impl Fn(On) -> Results + Sync) {
     let backends = available().into_iter();
     #[cfg(target_arch = "x86_64")]
     let backends = backends.chain(crate::kernels::cpu::emulated_avx512().map(|cpu| std::sync::Arc::new(cpu) as _));
     for backend in backends.filter(|backend| precision != Precision::F16 || backend.name() == "portable") {
-        agree(&*backend, &case, 2e-5).unwrap_or_else(|error| panic!("{what} on {}: {error}", backend.name()));
+        agree(&*backend, &case, on_cpu).unwrap_or_else(|error| panic!("{what} on {}: {error}", backend.name()));
         let [one, two, seven] = [1, 2, 7].map(|threads| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
             values(pool.install(|| case(On(&*backend))))
         });
         assert!(one == two && one == seven, "{what} on {} depends on the thread count", backend.name());
     }
-    let gpus =
-        [false, true].map(|reversed| GpuKernels::unchecked(Emulator { reversed, ..Emulator::default() }).unwrap());
-    agree(&gpus[0], &case, 2e-5).unwrap_or_else(|error| panic!("{what} on the GPU: {error}"));
-    assert!(values(case(On(&gpus[0]))) == values(case(On(&gpus[1]))), "{what} on the GPU lacks a barrier");
+    let gpu = |reversed| GpuKernels::unchecked(Emulator { reversed, ..Emulator::default() }).unwrap();
+    let forwards = case(On(&gpu(false))).unwrap_or_else(|error| panic!("{what} on the GPU: {error}"));
+    compare(&forwards, &case(On(&Portable::CPU)).unwrap(), on_gpu)
+        .unwrap_or_else(|error| panic!("{what} on the GPU: {error}"));
+    assert!(values(Ok(forwards)) == values(case(On(&gpu(true)))), "{what} on the GPU lacks a barrier");
+}
+
+fn check_in(precision: Precision, what: &str, case: impl Fn(On) -> Results + Sync) {
+    check_within([EXACT; 2], precision, what, case);
 }
 
 fn check_all(what: &str, case: impl Fn(On) -> Results + Sync) {
@@ -83,48 +89,83 @@ fn projections_with_all_their_terms() {
 }
 
 #[test]
+fn projections_with_the_norm_or_gate_before_them() {
+    for sides in [[1, 64, 5, 1], [32, 1600, 48, 16], [70, 128, 33, 40]] {
+        for encode in [None, Some(FLOATS[1])].into_iter().chain(QUANTIZED.map(Some)) {
+            for precision in PRECISIONS {
+                let tolerance = if precision == Precision::F32 { EXACT } else { REROUNDED_TOLERANCE };
+                let what = format!("{sides:?}, {precision:?}");
+                check_within([tolerance; 2], precision, &what, |on| on.fused_projections(sides, precision, encode));
+            }
+        }
+    }
+}
+
+#[test]
 fn row_operations() {
     for rows in [(1, 1, 6), (75, 9, 64), (5, 3, 20)] {
         check_all("saved rows", |on| on.saved_rows(rows));
+        PRECISIONS.into_iter().for_each(|precision| check_in(precision, "copies", |on| on.copies(rows, precision)));
         check_all("add", |on| on.add(rows));
         check_all("rms_norm", |on| on.rms_norm(rows));
         check_all("rope", |on| on.rope(rows));
         check_all("glu", |on| on.glu(rows));
         check_all("dropout", |on| on.dropout(rows));
-        check_all("sum_of_squares", |on| on.sum_of_squares(rows));
+        check_all("sums_of_squares", |on| on.sums_of_squares(rows));
         check_all("adamw", |on| on.adamw(rows));
-        check_all("adamw_8bit", |on| on.adamw_8bit(rows));
     }
 }
 
 #[test]
 fn vocabulary_operations() {
-    for vocab in [21, 259, 2503] {
+    for vocab in [21, 259, 2503, 9001] {
         check_all("logprobs", |on| on.logprobs(vocab));
         check_all("sampling", |on| on.sampling(vocab));
     }
 }
 
-const HEADS: [Heads; 4] = [(9, 3, 64), (2, 2, 20), (7, 1, 32), (4, 2, 128)];
+/// The 16-bit ones take each of the flash kernels, but for those with heads of 20.
+const HEADS: [sequence_cases::Heads; 14] = {
+    use Precision::*;
+    [
+        (9, 3, 64, F32),
+        (2, 2, 20, F32),
+        (2, 1, 256, F32),
+        (2, 2, 20, Bf16),
+        (7, 1, 32, Bf16),
+        (9, 3, 64, Bf16),
+        (1, 1, 96, Bf16),
+        (4, 2, 128, Bf16),
+        (2, 1, 256, Bf16),
+        (18, 1, 32, F16),
+        (2, 2, 64, F16),
+        (3, 1, 96, F16),
+        (2, 1, 128, F16),
+        (1, 1, 256, F16),
+    ]
+};
+
+fn check_attention(heads @ (.., head_dim, precision): sequence_cases::Heads, case: impl Fn(On) -> Results + Sync) {
+    let on_gpu = if head_dim % 32 == 0 { flash_tolerance(precision).max(EXACT) } else { EXACT };
+    check_within([EXACT, on_gpu], precision, &format!("attention with {heads:?}"), case);
+}
 
 #[test]
 fn attention_with_shared_prefixes_and_its_gradients() {
     let sequences = [(1, 0..70), (37, 0..70), (2, 0..70), (150, 0..70), (5, 70..71), (1, 0..0), (67, 0..0), (3, 0..70)];
     for heads in HEADS {
-        check_all(&format!("attention with {heads:?}"), |on| on.attention(heads, &sequences, None));
+        check_attention(heads, |on| on.attention(heads, &sequences, None));
     }
-    for window in [2, 20, 100] {
-        check_all(&format!("attention in a window of {window}"), |on| on.attention(HEADS[1], &sequences, Some(window)));
+    for (window, heads) in [2, 20, 100].into_iter().flat_map(|window| [(window, HEADS[1]), (window, HEADS[10])]) {
+        check_attention(heads, |on| on.attention(heads, &sequences, Some(window)));
     }
 }
 
 #[test]
 fn attention_over_a_cache() {
     for heads in HEADS {
-        for (decoding, prefill, window) in [(13, 30, None), (3, 0, None), (13, 30, Some(19))] {
-            check_all(&format!("cached attention with {heads:?}"), |on| {
-                on.cached_attention(heads, decoding, prefill, window)
-            });
+        for (decoding, prefill, window) in [(13, 30, None), (3, 0, None), (13, 30, Some(19)), (13, 0, Some(50))] {
+            check_attention(heads, |on| on.cached_attention(heads, decoding, prefill, window));
         }
     }
 }
@@ -132,44 +173,46 @@ fn attention_over_a_cache() {
 #[test]
 fn recurrent_states_fork_roll_back_and_pass_gradients_on() {
     for ([key_heads, value_heads, key_dim, value_dim], taps) in
-        [([2, 4, 32, 64], 4), ([3, 3, 40, 7], 2), ([1, 2, 128, 128], 5)]
+        [([2, 4, 32, 64], 4), ([3, 3, 40, 7], 2), ([5, 5, 6, 20], 9), ([1, 2, 128, 128], 8)]
     {
-        let heads = crate::kernels::DeltaHeads { key_heads, value_heads, key_dim, value_dim };
-        check_all(&format!("{heads:?}"), |on| on.recurrent(heads, taps));
+        let heads = DeltaHeads { key_heads, value_heads, key_dim, value_dim };
+        check_all(&format!("the convolution of {heads:?}"), |on| on.causal_conv(heads, taps));
+        check_all(&format!("{heads:?}"), |on| on.delta_rule(heads));
     }
 }
 
 #[test]
 fn sound_kernels_pass_the_check_at_start() {
-    for (precision, head_dim) in PRECISIONS.into_iter().zip([16, 64, 128]) {
+    for (precision, head_dim) in PRECISIONS.into_iter().zip([16, 64, 256]) {
         let gpu = GpuKernels::unchecked(Emulator::default()).unwrap().checked(precision, head_dim).unwrap();
         assert_eq!(gpu.fallbacks(), [].into());
     }
 }
 
 #[test]
-fn a_faulty_gpu_kernel_is_found_and_the_portable_backend_takes_over() {
+fn a_faulty_gpu_kernel_is_found_and_gives_way() {
     use Operation::*;
-    let faults: [(_, &[Operation]); 9] = [
-        ("convert", &[Products, Graphs]),
+    let faults: [(_, &[Operation]); 13] = [
+        ("convert", &[Products, Copies, Graphs]),
         ("dequantize", &[Dequantize, Graphs]),
-        ("to_ranks", &[Projections, Graphs]),
-        ("rms_norm_backward", &[RmsNorm, Graphs]),
-        ("attention_backward_keys", &[Attention, Graphs]),
-        ("store", &[Attention, Graphs]),
+        ("to_ranks", &[Projections]),
+        ("fused_product_f16_nf4", &[FusedProjections]),
+        ("rms_norm_backward", &[RmsNorm]),
+        ("attention_backward_keys_f16", &[FlashAttention]),
+        ("attention_backward_keys", &[Attention]),
+        ("rotate_and_store", &[Attention]),
+        ("delta_rule_backward_norms", &[DeltaRule]),
+        ("draw_token", &[SplitSampling]),
         ("sample", &[Sampling]),
         ("logits_backward", &[Logprobs]),
-        ("adamw_8bit", &[Adamw8bit]),
+        ("adamw", &[Adamw]),
     ];
     for (kernel, expected) in faults {
         let gpu = GpuKernels::unchecked(Emulator { faulty: Some(kernel), ..Emulator::default() }).unwrap();
         // `checked` fails unless each operation is right in the end.
-        assert_eq!(
-            Vec::from_iter(gpu.checked(Precision::F16, 8).unwrap().fallbacks().into_keys()),
-            expected,
-            "{kernel}"
-        );
+        let fallbacks = gpu.checked(Precision::F16, 32).unwrap().fallbacks();
+        assert_eq!(Vec::from_iter(fallbacks.into_keys()), expected, "{kernel}");
     }
-    let wide = GpuKernels::unchecked(Emulator::default()).unwrap().checked(Precision::F32, 256).unwrap().fallbacks();
-    assert!(wide[&Attention].contains("heads of 256"));
+    let wide = GpuKernels::unchecked(Emulator::default()).unwrap().checked(Precision::F32, 260).unwrap().fallbacks();
+    assert!(wide[&Attention].contains("heads of 260"));
 }

@@ -1,14 +1,12 @@
-//! Rotary position embeddings (RoPE): their settings, and the angles that they give, which are f32 whatever the dtype.
+//! Rotary position embeddings (RoPE): their settings, and the frequencies that they give.
 
 use std::f32::consts::TAU;
 
-use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::config::{invalid, unsupported};
 use crate::error::{Refusal, quoted_list};
-use crate::kernels::Rotation;
 
 const TYPES: [&str; 4] = ["default", "linear", "llama3", "longrope"];
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
@@ -46,7 +44,7 @@ pub struct Rope {
     /// Radians per position, for each pair of a head's values that is rotated.
     pub frequencies: Vec<f32>,
     /// On the cosines and the sines.
-    scale: f32,
+    pub scale: f32,
 }
 
 impl RopeParameters {
@@ -144,14 +142,5 @@ impl RopeParameters {
             }
         };
         Ok(Rope { frequencies, scale })
-    }
-}
-
-impl Rope {
-    /// `positions` is a column, and `frequencies` are this one's as a row on the same device.
-    pub fn rotation(&self, positions: &Tensor, frequencies: &Tensor, head_dim: usize) -> candle_core::Result<Rotation> {
-        let angles = positions.broadcast_mul(frequencies)?;
-        let scaled = |values: Tensor| if self.scale == 1.0 { Ok(values) } else { values * f64::from(self.scale) };
-        Ok(Rotation { cos: scaled(angles.cos()?)?, sin: scaled(angles.sin()?)?, head_dim })
     }
 }

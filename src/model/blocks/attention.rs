@@ -1,12 +1,12 @@
 //! Grouped-query self-attention, with or without RoPE, a sliding window, QK-norm and an output gate.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::{
     Activation, Activations, BlockSpec, Context, Gather, Linear, Mixer, MixerSpec, Norm, Past, State, StateWidths,
 };
 use crate::config::Projection;
-use crate::kernels::{Attended, Attention, Gate, Kv};
+use crate::kernels::{Attended, Attention, Gate, Input, Kv, NewTokens};
 use crate::model::architecture::{Registry, Rope};
 use crate::model::params::Grads;
 
@@ -103,10 +103,10 @@ impl SelfAttention {
         context.kernels().rope(heads, &context.uploaded.rotations[rope], inverse)
     }
 
-    /// The queries, keys and values, with whatever else is saved on the way to them.
-    fn project(&self, context: Context, x: &Tensor) -> Result<Activations> {
-        let (kernels, mut saved) = (context.kernels(), Activations::default());
-        let [mut queries, keys, values] = match self.inputs {
+    /// The queries, keys and values before RoPE. Whatever else the backward pass needs goes into `saved`.
+    fn project(&self, context: Context, x: Input, saved: &mut Activations) -> Result<[Tensor; 3]> {
+        let kernels = context.kernels();
+        let [mut queries, mut keys, values] = match self.inputs {
             Inputs::Apart(layers) => Linear::together(layers, context, x, None)?,
             Inputs::Fused(layer) => {
                 let parts = kernels.split(&layer.forward(context, x, None)?, &self.spec.projected_widths())?;
@@ -115,18 +115,14 @@ impl SelfAttention {
         };
         if self.spec.output_gate {
             let halves = kernels.split(&queries.reshape(((), 2 * self.spec.head_dim))?, &[self.spec.head_dim; 2])?;
-            queries = halves[0].reshape((x.dim(0)?, ()))?;
+            queries = halves[0].reshape((keys.dim(0)?, ()))?;
             saved.put(GATE, halves[1].reshape(queries.shape())?);
         }
-        for (index, (activation, mut heads)) in [(QUERIES, queries), (KEYS, keys)].into_iter().enumerate() {
-            if let Some(norms) = self.norms {
-                let normalized = norms[index].forward(context.policy, &heads)?;
-                saved.put(UNNORMALIZED[index], std::mem::replace(&mut heads, normalized));
-            }
-            saved.put(activation, self.rotate(context, heads, false)?);
+        for ((norm, raw), heads) in self.norms.into_iter().flatten().zip(UNNORMALIZED).zip([&mut queries, &mut keys]) {
+            let normalized = norm.forward(context.policy, heads)?;
+            saved.put(raw, std::mem::replace(heads, normalized));
         }
-        saved.put(VALUES, values);
-        Ok(saved)
+        Ok([queries, keys, values])
     }
 
     /// Returns the gradient of `x`. Nothing reaches the queries and the gates if only the keys and values were used.
@@ -180,7 +176,7 @@ impl SelfAttention {
             own,
             prefix,
             segments,
-            spans: context.uploaded.spans[self.window].as_ref(),
+            spans: &context.uploaded.spans[self.window],
             head_dim,
             scale,
             window,
@@ -188,9 +184,10 @@ impl SelfAttention {
     }
 
     /// What goes into `o_proj`.
-    fn gated(&self, context: Context, saved: &Activations) -> Result<Tensor> {
-        let Some(gate) = saved.get(GATE) else { return Ok(saved[ATTENDED].clone()) };
-        context.kernels().glu(Gate::Sigmoid, gate, &saved[ATTENDED])
+    fn gated(saved: &Activations) -> Input<'_> {
+        saved
+            .get(GATE)
+            .map_or(Input::Plain(&saved[ATTENDED]), |gate| Input::Gated(Gate::Sigmoid, gate, &saved[ATTENDED]))
     }
 }
 
@@ -198,13 +195,9 @@ fn as_kv(state: &[Tensor]) -> Option<Kv> {
     state.first_chunk().map(|[keys, values]| Kv { keys: keys.clone(), values: values.clone() })
 }
 
-fn as_cached(context: Context, x: &Tensor) -> Result<Tensor> {
-    if context.policy.kv_dtype() == DType::BF16 { context.kernels().to_bf16(x) } else { Ok(x.clone()) }
-}
-
 /// A training pass's own keys and values, with a row for each token of each sequence.
 fn own_kv(context: Context, keys: &Tensor, values: &Tensor) -> Result<Kv> {
-    let own = |x| context.uploaded.expand(&as_cached(context, x)?);
+    let own = |x| context.uploaded.expand(&context.kernels().cast(x, context.policy.kv_dtype())?);
     Ok(Kv { keys: own(keys)?, values: own(values)? })
 }
 
@@ -243,17 +236,32 @@ impl Mixer for SelfAttention {
         StateWidths { per_token: vec![self.spec.kv_width(); 2], ..StateWidths::default() }
     }
 
-    fn forward(&self, context: Context, x: &Tensor, only_state: bool) -> Result<(Activations, State)> {
-        let (mut saved, earlier) = (self.project(context, x)?, earlier_kv(context));
-        let own = match (context.past, &earlier) {
+    fn forward(&self, context: Context, x: Input, only_state: bool) -> Result<(Activations, State)> {
+        let (mut saved, earlier) = (Activations::default(), earlier_kv(context));
+        let [queries, keys, values] = self.project(context, x, &mut saved)?;
+        let ([queries, keys], own) = match (context.past, &earlier) {
             (Past::Cache(_), Some(cache)) => {
-                let (segments, spans) = (&context.pass.segments, context.uploaded.spans[self.window].as_ref());
-                context.kernels().store(&cache.keys, &as_cached(context, &saved[KEYS])?, segments, spans)?;
-                context.kernels().store(&cache.values, &as_cached(context, &saved[VALUES])?, segments, spans)?;
-                cache.clone()
+                let new = NewTokens {
+                    queries,
+                    keys,
+                    values: &values,
+                    rotation: self.rope.map(|rope| &context.uploaded.rotations[rope]),
+                    cache,
+                    segments: &context.pass.segments,
+                    spans: &context.uploaded.spans[self.window],
+                    head_dim: self.spec.head_dim,
+                };
+                (context.kernels().rotate_and_store(new)?, cache.clone())
             }
-            _ => own_kv(context, &saved[KEYS], &saved[VALUES])?,
+            _ => {
+                let (queries, keys) = (self.rotate(context, queries, false)?, self.rotate(context, keys, false)?);
+                let own = own_kv(context, &keys, &values)?;
+                ([queries, keys], own)
+            }
         };
+        saved.put(QUERIES, queries);
+        saved.put(KEYS, keys);
+        saved.put(VALUES, values);
         if !only_state {
             let attended =
                 context.kernels().attention(&self.operands(context, &saved[QUERIES], &own, earlier.as_ref()))?;
@@ -264,7 +272,7 @@ impl Mixer for SelfAttention {
     }
 
     fn output(&self, context: Context, saved: &Activations, residual: Option<&Tensor>) -> Result<Tensor> {
-        self.o_proj.forward(context, &self.gated(context, saved)?, residual)
+        self.o_proj.forward(context, Self::gated(saved), residual)
     }
 
     fn state(&self, context: Context, saved: Gather) -> Result<State> {
@@ -286,7 +294,7 @@ impl Mixer for SelfAttention {
         let mut d_queries = None;
         if let Some(dy) = dy {
             let (mut d_attended, mut d_gate) =
-                (self.o_proj.backward(context, &self.gated(context, &saved)?, dy, grads)?, None);
+                (self.o_proj.backward(context, &Self::gated(&saved).value(kernels)?, dy, grads)?, None);
             let attended = Attended { output: saved.take(ATTENDED), logsumexp: saved.take(LOGSUMEXP) };
             if self.spec.output_gate {
                 let both =

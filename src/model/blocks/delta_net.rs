@@ -9,7 +9,7 @@ use super::{
     Vector,
 };
 use crate::config::Projection;
-use crate::kernels::{CausalConv, DeltaHeads, DeltaRule, Gate};
+use crate::kernels::{CausalConv, DeltaGates, DeltaHeads, DeltaRule, Gate, Input};
 use crate::model::architecture::Registry;
 use crate::model::params::Grads;
 
@@ -79,13 +79,14 @@ impl GatedDeltaNet {
         }
     }
 
-    /// The log-decay is `rate * softplus(step)`. Returns those two.
-    fn decay_terms(&self, context: Context, a: &Tensor) -> Result<(Tensor, Tensor)> {
-        Ok((self.a_log.get(context.policy).exp()?.neg()?, a.broadcast_add(self.dt_bias.get(context.policy))?))
-    }
-
     fn conv<'a>(&self, context: Context<'a>, x: &'a Tensor, states: &'a State) -> CausalConv<'a> {
-        CausalConv { x, weight: self.conv1d.get(context.policy), states: &states[0], runs: &context.pass.runs }
+        CausalConv {
+            x,
+            weight: self.conv1d.get(context.policy),
+            states: &states[0],
+            runs: &context.pass.runs,
+            table: &context.uploaded.runs,
+        }
     }
 
     fn rule<'a>(
@@ -99,6 +100,7 @@ impl GatedDeltaNet {
             beta,
             states: &states[1],
             runs: &context.pass.runs,
+            table: &context.uploaded.runs,
             heads: self.spec.heads,
         }
     }
@@ -113,11 +115,14 @@ impl GatedDeltaNet {
                 self.state_widths().per_sequence.into_iter().map(zeros).collect::<Result<_>>()?
             }
         };
-        let ((rate, step), qkv) = (self.decay_terms(context, &saved(A)?)?, context.uploaded.expand(&saved(QKV)?)?);
+        let (a_log, dt_bias) = (self.a_log.get(context.policy), self.dt_bias.get(context.policy));
+        let [log_decay, beta] =
+            context.kernels().delta_gates(&DeltaGates { a: &saved(A)?, b: &saved(B)?, a_log, dt_bias })?;
+        let qkv = context.uploaded.expand(&saved(QKV)?)?;
         Ok(Operands {
             convolved: context.kernels().causal_conv(&self.conv(context, &qkv, &states))?,
-            log_decay: context.uploaded.expand(&softplus(&step)?.broadcast_mul(&rate)?)?,
-            beta: context.uploaded.expand(&candle_nn::ops::sigmoid(&saved(B)?)?)?,
+            log_decay: context.uploaded.expand(&log_decay)?,
+            beta: context.uploaded.expand(&beta)?,
             qkv,
             states,
         })
@@ -148,7 +153,8 @@ impl GatedDeltaNet {
         if matches!(context.past, Past::Prefix(states) if !states.is_empty()) {
             *d_state = d_states;
         }
-        let (rate, step) = self.decay_terms(context, &saved[A])?;
+        // The log-decay is `rate * softplus(step)`.
+        let (rate, step) = (self.a_log.get(policy).exp()?.neg()?, saved[A].broadcast_add(self.dt_bias.get(policy))?);
         let d_step =
             (candle_nn::ops::sigmoid(&step)?.broadcast_mul(&rate)? * uploaded.expand_backward(d_log_decay.clone())?)?;
         self.conv1d.accumulate(policy, grads, || Ok(d_conv1d))?;
@@ -157,10 +163,6 @@ impl GatedDeltaNet {
         let d_b = ((d_beta * &operands.beta)? * (1.0 - &operands.beta)?)?;
         Ok([uploaded.expand_backward(d_qkv)?, uploaded.expand_backward(d_b)?, d_step])
     }
-}
-
-fn softplus(x: &Tensor) -> Result<Tensor> {
-    x.relu()? + (x.abs()?.neg()?.exp()? + 1.0)?.log()?
 }
 
 impl Mixer for GatedDeltaNet {
@@ -177,7 +179,7 @@ impl Mixer for GatedDeltaNet {
         StateWidths { per_sequence, ..StateWidths::default() }
     }
 
-    fn forward(&self, context: Context, x: &Tensor, _: bool) -> Result<(Activations, State)> {
+    fn forward(&self, context: Context, x: Input, _: bool) -> Result<(Activations, State)> {
         let mut saved =
             Activations::of([QKV, Z, B, A].into_iter().zip(Linear::together(self.inputs, context, x, None)?));
         let operands = self.operands(context, &|activation| Ok(saved[activation].clone()))?;
@@ -187,7 +189,7 @@ impl Mixer for GatedDeltaNet {
 
     fn output(&self, context: Context, saved: &Activations, residual: Option<&Tensor>) -> Result<Tensor> {
         let normalized = self.norm.forward(context.policy, &saved[MIXED])?;
-        self.out_proj.forward(context, &context.kernels().glu(Gate::Silu, &saved[Z], &normalized)?, residual)
+        self.out_proj.forward(context, Input::Gated(Gate::Silu, &saved[Z], &normalized), residual)
     }
 
     fn state(&self, context: Context, saved: Gather) -> Result<State> {

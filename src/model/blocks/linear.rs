@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::Context;
-use crate::kernels::{LowRank, Precision, Projection, RmsNorm, Weight};
+use crate::kernels::{Input, LowRank, Precision, Projection, RmsNorm, Weight};
 use crate::model::architecture::TensorId;
 use crate::model::decoder::{Held, Policy};
 use crate::model::params::{Grads, ParamId};
@@ -21,7 +21,14 @@ impl Matrix {
     }
 
     pub fn forward(self, policy: Policy, x: &Tensor) -> Result<Tensor> {
-        self.get(policy).forward(policy.kernels(), x)
+        match self.get(policy) {
+            Weight::Frozen(weight) => weight.forward(x),
+            // As a projection of few rows, a GPU reads it without rounding it first.
+            weight => {
+                let projection = Projection { weight, bias: None, adapter: None };
+                Ok(policy.kernels().project(Input::Plain(x), &[projection], None)?.remove(0))
+            }
+        }
     }
 
     /// Returns `onto` plus the gradient of `x`.
@@ -42,16 +49,16 @@ impl Matrix {
         }
     }
 
-    pub fn look_up(self, policy: Policy, tokens: &[u32]) -> Result<Tensor> {
+    pub fn look_up(self, policy: Policy, tokens: &Tensor) -> Result<Tensor> {
         match self.get(policy) {
             Weight::Frozen(weight) => weight.rows(tokens),
-            Weight::Trained(weight, _) => weight.index_select(&Tensor::new(tokens, weight.device())?, 0),
+            Weight::Trained(weight, _) => policy.kernels().select_rows(weight, tokens),
         }
     }
 
-    pub fn look_up_backward(self, policy: Policy, tokens: &[u32], dy: &Tensor, grads: &mut Grads) -> Result<()> {
+    pub fn look_up_backward(self, policy: Policy, tokens: &Tensor, dy: &Tensor, grads: &mut Grads) -> Result<()> {
         let Some(id) = policy.trained(self.0) else { return Ok(()) };
-        let rows = Tensor::new(tokens, dy.device())?.unsqueeze(1)?.broadcast_as(dy.shape())?.contiguous()?;
+        let rows = tokens.unsqueeze(1)?.broadcast_as(dy.shape())?.contiguous()?;
         grads.update(id, |sum| {
             let sum = sum.map_or_else(|| policy.params[id].zeros_like(), Ok)?;
             sum.scatter_add_set(&rows, dy, 0).map(|()| sum)
@@ -93,7 +100,7 @@ pub struct Norm {
 }
 
 impl Norm {
-    fn get(self, policy: Policy<'_>) -> RmsNorm<'_> {
+    pub fn get(self, policy: Policy<'_>) -> RmsNorm<'_> {
         RmsNorm { weight: self.weight.get(policy), offset: self.offset, epsilon: self.epsilon }
     }
 
@@ -139,12 +146,15 @@ impl Linear {
     pub fn together<const N: usize>(
         layers: [Self; N],
         context: Context,
-        x: &Tensor,
+        x: Input,
         residual: Option<&Tensor>,
     ) -> Result<[Tensor; N]> {
         let policy = context.policy;
+        // Dropout needs the input's values.
+        let plain = context.pass.dropout().map(|_| x.value(policy.kernels())).transpose()?;
+        let x = plain.as_ref().map_or(x, Input::Plain);
         let low_rank = |adapter: &Adapter| -> Result<_> {
-            let masked = adapter.masked(context, x)?.map(|(_, masked)| masked);
+            let masked = plain.as_ref().map_or(Ok(None), |x| adapter.masked(context, x))?.map(|(_, masked)| masked);
             Ok(LowRank { a: &policy.params[adapter.a], b: &policy.params[adapter.b], scale: adapter.scale, masked })
         };
         let projections = layers.into_iter().map(|Self { weight, bias }| {
@@ -155,7 +165,7 @@ impl Linear {
         Ok(outputs.try_into().expect("each projection has an output"))
     }
 
-    pub fn forward(self, context: Context, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+    pub fn forward(self, context: Context, x: Input, residual: Option<&Tensor>) -> Result<Tensor> {
         Self::together([self], context, x, residual).map(|[y]| y)
     }
 

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::{Activation, Activations, BlockSpec, Context, Linear, Mixer, MixerSpec, State};
 use crate::config::Projection;
-use crate::kernels::Gate;
+use crate::kernels::{Gate, Input};
 use crate::model::architecture::Registry;
 use crate::model::params::Grads;
 
@@ -60,7 +60,7 @@ impl Mixer for GatedMlp {
         3 * self.spec.width
     }
 
-    fn forward(&self, context: Context, x: &Tensor, _: bool) -> Result<(Activations, State)> {
+    fn forward(&self, context: Context, x: Input, _: bool) -> Result<(Activations, State)> {
         let both = match self.inputs {
             Inputs::Apart(layers) => Linear::together(layers, context, x, None)?.into(),
             Inputs::Fused(layer) => {
@@ -71,7 +71,7 @@ impl Mixer for GatedMlp {
     }
 
     fn output(&self, context: Context, saved: &Activations, residual: Option<&Tensor>) -> Result<Tensor> {
-        self.down_proj.forward(context, &context.kernels().glu(self.spec.gate, &saved[GATE], &saved[UP])?, residual)
+        self.down_proj.forward(context, Input::Gated(self.spec.gate, &saved[GATE], &saved[UP]), residual)
     }
 
     fn backward(

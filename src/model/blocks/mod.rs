@@ -19,7 +19,7 @@ use super::architecture::Registry;
 use super::decoder::Policy;
 use super::params::Grads;
 use super::pass::{Pass, Uploaded};
-use crate::kernels::Kernels;
+use crate::kernels::{Input, Kernels};
 
 /// The residual stream before a block.
 pub const INPUT: Activation = Activation::rounded("input");
@@ -61,7 +61,7 @@ impl<T: ?Sized> Copy for Past<'_, T> {}
 pub struct Context<'a> {
     pub policy: Policy<'a>,
     pub pass: &'a Pass,
-    pub uploaded: &'a Uploaded,
+    pub uploaded: &'a Uploaded<'a>,
     pub past: Past<'a, [Tensor]>,
 }
 
@@ -84,7 +84,7 @@ trait Mixer: Send + Sync {
         StateWidths::default()
     }
     /// All but the last projection. With `only_state`, it may stop once the state is known.
-    fn forward(&self, context: Context, x: &Tensor, only_state: bool) -> Result<(Activations, State)>;
+    fn forward(&self, context: Context, x: Input, only_state: bool) -> Result<(Activations, State)>;
     /// The last projection, plus the `residual`.
     fn output(&self, context: Context, saved: &Activations, residual: Option<&Tensor>) -> Result<Tensor>;
     /// The state that `forward` gave, from what it saved.
@@ -172,7 +172,8 @@ impl Block {
 
     /// All that the backward pass needs, and the state.
     pub fn forward(&self, context: Context, x: Tensor, only_state: bool) -> Result<(Activations, State)> {
-        let (mut saved, state) = self.mixer.forward(context, &self.norm.forward(context.policy, &x)?, only_state)?;
+        let (mut saved, state) =
+            self.mixer.forward(context, Input::Normalized(&x, self.norm.get(context.policy)), only_state)?;
         if self.post_norm.is_some() && !only_state {
             let branch = self.mixer.output(context, &saved, None)?;
             saved.put(BRANCH, branch);

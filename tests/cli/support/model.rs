@@ -36,10 +36,11 @@ pub fn write(folder: &Path, changes: Value) {
     }
 }
 
-fn weights(config: &Value) -> BTreeMap<String, Tensor> {
+pub fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
     let size = |name: &str| config[name].as_u64().unwrap() as usize;
     let (vocab, hidden, wide) = (size("vocab_size"), size("hidden_size"), size("intermediate_size"));
-    let (head, kv) = (hidden / 4, hidden / 2);
+    let head = hidden / size("num_attention_heads");
+    let kv = head * size("num_key_value_heads");
     let mut shapes = vec![
         ("model.embed_tokens.weight".to_owned(), vec![vocab, hidden]),
         ("model.norm.weight".to_owned(), vec![hidden]),
@@ -65,6 +66,10 @@ fn weights(config: &Value) -> BTreeMap<String, Tensor> {
         add("input_layernorm.weight", &[hidden]);
         add("post_attention_layernorm.weight", &[hidden]);
     }
+    shapes
+}
+
+fn weights(config: &Value) -> BTreeMap<String, Tensor> {
     let tensor = |(name, shape): (String, Vec<usize>)| {
         let mut bytes = vec![0; shape.iter().product()];
         blake3::Hasher::new().update(name.as_bytes()).finalize_xof().fill(&mut bytes);
@@ -72,7 +77,7 @@ fn weights(config: &Value) -> BTreeMap<String, Tensor> {
         let values = bytes.iter().map(|&byte| centre + (f32::from(byte) - 127.5) / 800.0).collect();
         (name, Tensor::from_vec(values, shape, &Device::Cpu).unwrap().to_dtype(DType::BF16).unwrap())
     };
-    shapes.into_iter().map(tensor).collect()
+    shapes(config).into_iter().map(tensor).collect()
 }
 
 fn tokenizer() -> Value {

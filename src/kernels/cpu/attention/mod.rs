@@ -56,6 +56,7 @@ struct Operands<'a> {
 
 impl<'a> Operands<'a> {
     fn new(isa: Isa, input: &Attention<'a>) -> Result<Self> {
+        input.check()?;
         let lock = |kv: &'a Kv| Ok::<_, candle_core::Error>([Cached::of(&kv.keys)?, Cached::of(&kv.values)?]);
         let kv_width = input.own.keys.dim(1)?;
         let group = input.queries.dim(1)? / kv_width;

@@ -1,5 +1,5 @@
-// An adapter's two products. cuBLAS has no good kernel for so few ranks, and decoding is bound by launches, so these
-// also do what lies on either side of the base product.
+// An adapter's two products, for which cuBLAS has no good kernel. They also do what lies on either side of the base
+// product.
 
 // A block's share: so many rows, and so many ranks at a time.
 constexpr u32 ADAPTER_ROWS = 32, RANKS = 16;

@@ -1,17 +1,28 @@
-// Attention over a shared prefix and a sequence's own keys, a tile of scores at a time.
+// Plain attention, in f32, over a shared prefix and a sequence's own keys, a tile of scores at a time.
 //
 // `blockIdx.y` is the key head. The query heads that share it are lines of one list, row after row. A block keeps TILE
 // lines (or keys) and streams tiles of the other side past them, with LANES threads to a line. Where that gives too
 // few blocks, `gridDim.z` of them share the stream and `merge` joins their results.
 
-constexpr u32 TILE = 32, LANES = THREADS / TILE, PER_LANE = TILE / LANES;
-// A lane's share of a head, in fours, so heads have at most 128 values.
+constexpr u32 TILE = 16, LANES = THREADS / TILE, PER_LANE = TILE / LANES;
+// A lane's share of a head, in fours, so heads have at most 256 values.
 constexpr u32 QUADS = 4;
 
 struct Range { u32 start, end; };
 enum Part : u32 { PREFIX, OWN };
 // The keys that one query row sees, by `Part`. A row that pads a batch sees none.
 struct Span { Range parts[2]; };
+
+// What the queries attend to. The keys and values are of this `kind`.
+struct Keys {
+    const void *prefix_keys, *prefix_values, *own_keys, *own_values;
+    const Span* spans;
+    u32 kind, line_count, group, dim;
+    float scale;
+
+    DEVICE const void* keys(u32 part) const { return part == OWN ? own_keys : prefix_keys; }
+    DEVICE const void* values(u32 part) const { return part == OWN ? own_values : prefix_values; }
+};
 
 // Shared memory: `count` tiles of vectors, and then one of weights. Each pitch is odd, to spread the banks.
 struct Tiles {
@@ -24,10 +35,8 @@ struct Tiles {
     DEVICE u32 other(u32 j) const { return lane + j * LANES; }
 
     // This thread's line takes vector number `index` of `from`, or zeros.
-    DEVICE void load(u32 tile, const float* from, size_t index, bool exists) const {
-        for (u32 c = lane; c < quads; c += LANES) {
-            vector(tile, line)[c] = exists ? ((const float4*)from)[index * quads + c] : float4{0, 0, 0, 0};
-        }
+    DEVICE void load(u32 tile, const void* from, u32 kind, size_t index, bool exists) const {
+        for (u32 c = lane; c < 4 * quads; c += LANES) ((float*)vector(tile, line))[c] = exists ? read_as(from, kind, index * 4 * quads + c) : 0;
     }
 
     // The products of this line of `kept` with its share of the streamed tile, which is tile 0.
@@ -69,6 +78,16 @@ DEVICE void multiply(float4 (&sum)[QUADS], float by) {
 DEVICE size_t query_slot(u32 line, u32 group) { return ((size_t)(line / group) * gridDim.y + blockIdx.y) * group + line % group; }
 DEVICE size_t key_slot(u32 key) { return (size_t)key * gridDim.y + blockIdx.y; }
 
+// The rows that see a key of the tile from `first_key` on, among every `stride`th from `first` on.
+DEVICE Range rows_that_see(Keys kv, u32 part, u32 first_key, u32 first, u32 stride) {
+    Range rows = {kv.line_count / kv.group, 0};
+    for (u32 row = first; row < kv.line_count / kv.group; row += stride) {
+        Range seen = kv.spans[row].parts[part];
+        if (max(seen.start, first_key) < min(seen.end, first_key + TILE)) rows = {min(rows.start, row), row + 1};
+    }
+    return rows;
+}
+
 // Calls `visit(part, key, exists, seen)` in step for each tile of keys that one of `lines` sees. `key` is the one for
 // this thread to load, and its own line sees the tile's first `seen`. Rows whose keys start together share the tiles.
 template <class Visit> DEVICE void each_key_tile(const Span* spans, Range lines, u32 group, Visit visit) {
@@ -87,30 +106,28 @@ template <class Visit> DEVICE void each_key_tile(const Span* spans, Range lines,
     }
 }
 
-// `per_block` is at most TILE. Outputs and logsumexps are written for each `blockIdx.z`.
-KERNEL attention(const float* queries, const float* prefix_keys, const float* prefix_values, const float* own_keys,
-                 const float* own_values, const Span* spans, u32 line_count, u32 group, u32 dim, float scale, u32 per_block,
-                 float* outputs, float* logsumexp) {
-    Tiles tiles(dim, 2);
-    Range lines = {blockIdx.x * per_block, min(line_count, (blockIdx.x + 1) * per_block)};
+// `per_tile` is at most TILE. Outputs and logsumexps are written for each `blockIdx.z`.
+WIDE_KERNEL attention(const float* queries, Keys kv, u32 per_tile, float* outputs, float* logsumexp) {
+    Tiles tiles(kv.dim, 2);
+    Range lines = {blockIdx.x * per_tile, min(kv.line_count, (blockIdx.x + 1) * per_tile)};
     bool is_mine = lines.start + tiles.line < lines.end;
-    size_t slot = query_slot(lines.start + tiles.line, group);
+    size_t slot = query_slot(lines.start + tiles.line, kv.group);
     float top = -INFINITY, total = 0, *weights = tiles.weights();
     float4 sum[QUADS] = {};
-    tiles.load(1, queries, slot, is_mine);
-    each_key_tile(spans, lines, group, [&](u32 part, u32 key, bool exists, u32 seen) {
+    tiles.load(1, queries, F32, slot, is_mine);
+    each_key_tile(kv.spans, lines, kv.group, [&](u32 part, u32 key, bool exists, u32 seen) {
         float scores[PER_LANE] = {}, new_top = top;
         __syncthreads();
-        tiles.load(0, part == OWN ? own_keys : prefix_keys, key_slot(key), exists);
+        tiles.load(0, kv.keys(part), kv.kind, key_slot(key), exists);
         __syncthreads();
         if (seen) {
             tiles.dots(1, scores);
             UNROLL for (u32 j = 0; j < PER_LANE; j++) {
-                weights[tiles.other(j)] = scores[j] = tiles.other(j) < seen ? scores[j] * scale : -INFINITY;
+                weights[tiles.other(j)] = scores[j] = tiles.other(j) < seen ? scores[j] * kv.scale : -INFINITY;
             }
         }
         __syncthreads();
-        tiles.load(0, part == OWN ? own_values : prefix_values, key_slot(key), exists);
+        tiles.load(0, kv.values(part), kv.kind, key_slot(key), exists);
         if (seen) for (u32 k = 0; k < TILE; k++) new_top = fmaxf(new_top, weights[k]);
         __syncthreads();
         if (seen) {
@@ -125,7 +142,7 @@ KERNEL attention(const float* queries, const float* prefix_keys, const float* pr
         }
     });
     if (!is_mine) return;
-    slot += (size_t)blockIdx.z * line_count * gridDim.y;
+    slot += (size_t)blockIdx.z * kv.line_count * gridDim.y;
     multiply(sum, total == 0 ? 0 : 1 / total);
     tiles.save(sum, outputs, slot);
     if (tiles.lane == 0) logsumexp[slot] = top + logf(total);
@@ -154,33 +171,31 @@ KERNEL merge(const float* parts, const float* part_logsumexp, u32 splits, u32 di
 }
 
 // The queries' gradient. Also writes `means`: each line's weighted mean of its weights' gradients.
-KERNEL attention_backward_queries(const float* queries, const float* prefix_keys, const float* prefix_values,
-                                  const float* own_keys, const float* own_values, const Span* spans, u32 line_count,
-                                  u32 group, u32 dim, float scale, const float* outputs, const float* logsumexp, const float* dy,
+WIDE_KERNEL attention_backward_queries(const float* queries, Keys kv, const float* outputs, const float* logsumexp, const float* dy,
                                   float* d_queries, float* means) {
-    Tiles tiles(dim, 3);
-    Range lines = {blockIdx.x * TILE, min(line_count, (blockIdx.x + 1) * TILE)};
+    Tiles tiles(kv.dim, 3);
+    Range lines = {blockIdx.x * TILE, min(kv.line_count, (blockIdx.x + 1) * TILE)};
     bool is_mine = lines.start + tiles.line < lines.end;
-    size_t slot = query_slot(lines.start + tiles.line, group);
+    size_t slot = query_slot(lines.start + tiles.line, kv.group);
     float line_logsumexp = is_mine ? logsumexp[slot] : 0, mean = 0;
-    if (is_mine) for (u32 c = 0; c < dim; c++) mean = fmaf(dy[slot * dim + c], outputs[slot * dim + c], mean);
+    if (is_mine) for (u32 c = 0; c < kv.dim; c++) mean = fmaf(dy[slot * kv.dim + c], outputs[slot * kv.dim + c], mean);
     float4 sum[QUADS] = {};
-    tiles.load(1, queries, slot, is_mine);
-    tiles.load(2, dy, slot, is_mine);
-    each_key_tile(spans, lines, group, [&](u32 part, u32 key, bool exists, u32 seen) {
+    tiles.load(1, queries, F32, slot, is_mine);
+    tiles.load(2, dy, F32, slot, is_mine);
+    each_key_tile(kv.spans, lines, kv.group, [&](u32 part, u32 key, bool exists, u32 seen) {
         float scores[PER_LANE] = {}, d_weights[PER_LANE] = {};
         __syncthreads();
-        tiles.load(0, part == OWN ? own_values : prefix_values, key_slot(key), exists);
+        tiles.load(0, kv.values(part), kv.kind, key_slot(key), exists);
         __syncthreads();
         if (seen) tiles.dots(2, d_weights);
         __syncthreads();
-        tiles.load(0, part == OWN ? own_keys : prefix_keys, key_slot(key), exists);
+        tiles.load(0, kv.keys(part), kv.kind, key_slot(key), exists);
         __syncthreads();
         if (seen) {
             tiles.dots(1, scores);
             UNROLL for (u32 j = 0; j < PER_LANE; j++) {
-                float weight = tiles.other(j) < seen ? expf(scores[j] * scale - line_logsumexp) : 0;
-                tiles.weights()[tiles.other(j)] = weight * (d_weights[j] - mean) * scale;
+                float weight = tiles.other(j) < seen ? expf(scores[j] * kv.scale - line_logsumexp) : 0;
+                tiles.weights()[tiles.other(j)] = weight * (d_weights[j] - mean) * kv.scale;
             }
         }
         __syncthreads();
@@ -192,25 +207,19 @@ KERNEL attention_backward_queries(const float* queries, const float* prefix_keys
 }
 
 // The gradients of one part's keys and values, for each `blockIdx.z`.
-KERNEL attention_backward_keys(const float* queries, const float* keys, const float* values, u32 key_count, u32 part,
-                               const Span* spans, u32 line_count, u32 group, u32 dim, float scale, const float* logsumexp,
-                               const float* dy, const float* means, float* d_keys, float* d_values) {
-    Tiles tiles(dim, 3);
+WIDE_KERNEL attention_backward_keys(const float* queries, Keys kv, u32 part, u32 key_count, const float* logsumexp, const float* dy,
+                               const float* means, float* d_keys, float* d_values) {
+    Tiles tiles(kv.dim, 3);
     u32 first_key = blockIdx.x * TILE, key = first_key + tiles.line;
-    Range lines = {line_count, 0};
-    for (u32 row = threadIdx.x; row < line_count / group; row += THREADS) {
-        Range seen = spans[row].parts[part];
-        if (max(seen.start, first_key) < min(seen.end, first_key + TILE)) lines = {min(lines.start, row * group), (row + 1) * group};
-    }
-    lines.start = block_min(lines.start);
-    lines.end = block_max(lines.end);
+    Range rows = rows_that_see(kv, part, first_key, threadIdx.x, THREADS);
+    Range lines = {block_min(rows.start) * kv.group, block_max(rows.end) * kv.group};
 
     float4 d_key[QUADS] = {}, d_value[QUADS] = {};
-    tiles.load(1, keys, key_slot(key), key < key_count);
-    tiles.load(2, values, key_slot(key), key < key_count);
+    tiles.load(1, kv.keys(part), kv.kind, key_slot(key), key < key_count);
+    tiles.load(2, kv.values(part), kv.kind, key_slot(key), key < key_count);
     for (u32 first = lines.start + blockIdx.z * TILE; first < lines.end; first += gridDim.z * TILE) {
         auto stream = [&](const float* from) {
-            tiles.load(0, from, query_slot(first + tiles.line, group), first + tiles.line < lines.end);
+            tiles.load(0, from, F32, query_slot(first + tiles.line, kv.group), first + tiles.line < lines.end);
         };
         float weights[PER_LANE], d_weights[PER_LANE];
         __syncthreads();
@@ -219,8 +228,8 @@ KERNEL attention_backward_keys(const float* queries, const float* keys, const fl
         tiles.dots(1, weights);
         UNROLL for (u32 j = 0; j < PER_LANE; j++) {
             u32 line = first + tiles.other(j);
-            Range seen = line < lines.end ? spans[line / group].parts[part] : Range{0, 0};
-            weights[j] = key >= seen.start && key < seen.end ? expf(weights[j] * scale - logsumexp[query_slot(line, group)]) : 0;
+            Range seen = line < lines.end ? kv.spans[line / kv.group].parts[part] : Range{0, 0};
+            weights[j] = key >= seen.start && key < seen.end ? expf(weights[j] * kv.scale - logsumexp[query_slot(line, kv.group)]) : 0;
             tiles.weights()[tiles.other(j)] = weights[j];
         }
         __syncthreads();
@@ -232,7 +241,7 @@ KERNEL attention_backward_keys(const float* queries, const float* keys, const fl
         stream(queries);
         UNROLL for (u32 j = 0; j < PER_LANE; j++) {
             u32 line = min(first + tiles.other(j), lines.end - 1);
-            tiles.weights()[tiles.other(j)] = weights[j] * (d_weights[j] - means[query_slot(line, group)]) * scale;
+            tiles.weights()[tiles.other(j)] = weights[j] * (d_weights[j] - means[query_slot(line, kv.group)]) * kv.scale;
         }
         __syncthreads();
         tiles.accumulate(d_key);
@@ -243,10 +252,22 @@ KERNEL attention_backward_keys(const float* queries, const float* keys, const fl
     tiles.save(d_value, d_values, slot);
 }
 
-// Puts each new row into the cache, as the last key that its query sees.
-KERNEL store(const float* rows, const Span* spans, u32 width, float* cache, u32 count) {
+// Rotates the new queries and keys in place, and puts the keys and values into the cache, as the last that their row
+// sees. A thread has two values of one head: a pair that rotates together, or two neighbours past the `pairs`.
+KERNEL rotate_and_store(float* queries, float* keys, const float* values, const float* cosines, const float* sines, u32 pairs,
+                        u32 heads, u32 kv_heads, u32 dim, const Span* spans, void* key_cache, void* value_cache, u32 kind, u32 count) {
     u32 i = element();
     if (i >= count) return;
-    u32 end = spans[i / width].parts[OWN].end;
-    if (end > 0) cache[(size_t)(end - 1) * width + i % width] = rows[i];
+    u32 pair = i % (dim / 2), head = i / (dim / 2) % (heads + kv_heads), row = i / (dim / 2) / (heads + kv_heads);
+    u32 at[2] = {pair < pairs ? pair : 2 * pair, pair < pairs ? pair + pairs : 2 * pair + 1};
+    size_t start = head < heads ? ((size_t)row * heads + head) * dim : ((size_t)row * kv_heads + head - heads) * dim;
+    float* vector = (head < heads ? queries : keys) + start;
+    if (pair < pairs) rotate(vector[at[0]], vector[at[1]], cosines[row * pairs + pair], sines[row * pairs + pair]);
+    u32 end = spans[row].parts[OWN].end;
+    if (head < heads || end == 0) return;
+    size_t cached = ((size_t)(end - 1) * kv_heads + head - heads) * dim;
+    UNROLL for (u32 j = 0; j < 2; j++) {
+        write_as(key_cache, kind, cached + at[j], vector[at[j]]);
+        write_as(value_cache, kind, cached + at[j], values[start + at[j]]);
+    }
 }

@@ -17,6 +17,15 @@ KERNEL columns(const float* from, u32 from_width, u32 start, float* to, u32 widt
     if (i < count) to[i] = from[(size_t)(i / width) * from_width + start + i % width];
 }
 
+// Each row of `to` is the sum of some of `from`: those that `sources` lists between the row's start and the next one's.
+KERNEL sum_rows(const float* from, const u32* starts, const u32* sources, u32 width, float* to, u32 count) {
+    u32 i = element();
+    if (i >= count) return;
+    float sum = 0;
+    for (u32 at = starts[i / width]; at < starts[i / width + 1]; at++) sum += from[(size_t)sources[at] * width + i % width];
+    to[i] = sum;
+}
+
 DEVICE float inverse_rms(const float* x, u32 width, float epsilon) {
     float squares = 0;
     for (u32 i = threadIdx.x; i < width; i += THREADS) squares += x[i] * x[i];
@@ -39,15 +48,27 @@ KERNEL rms_norm_backward(const float* x, const float* weight, float offset, u32 
     for (u32 i = threadIdx.x; i < width; i += THREADS) dy[i] = (dy[i] * (offset + weight[i]) - x[i] * factor * along) * factor;
 }
 
-// A thread for each pair of values that rotate together.
-KERNEL rope(float* x, const float* cosines, const float* sines, u32 half, u32 dim, u32 heads, float direction, u32 count) {
+KERNEL rotation(const u32* positions, const float* frequencies, u32 pairs, float scale, float* cosines, float* sines, u32 count) {
     u32 i = element();
     if (i >= count) return;
-    u32 head = i / half, angle = head / heads * half + i % half;
-    float* pair = x + (size_t)head * dim + i % half;
-    float a = pair[0], b = pair[half], cosine = cosines[angle], sine = direction * sines[angle];
-    pair[0] = a * cosine - b * sine;
-    pair[half] = b * cosine + a * sine;
+    float angle = positions[i / pairs] * frequencies[i % pairs];
+    cosines[i] = cosf(angle) * scale;
+    sines[i] = sinf(angle) * scale;
+}
+
+DEVICE void rotate(float& a, float& b, float cosine, float sine) {
+    float first = a * cosine - b * sine;
+    b = b * cosine + a * sine;
+    a = first;
+}
+
+// A thread for each pair of values that rotate together.
+KERNEL rope(float* x, const float* cosines, const float* sines, u32 pairs, u32 dim, u32 heads, float direction, u32 count) {
+    u32 i = element();
+    if (i >= count) return;
+    u32 head = i / pairs, angle = head / heads * pairs + i % pairs;
+    float* pair = x + (size_t)head * dim + i % pairs;
+    rotate(pair[0], pair[pairs], cosines[angle], direction * sines[angle]);
 }
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }

@@ -8,8 +8,16 @@ DEVICE float top_of(const float* row, u32 vocab) {
     return block_max(top);
 }
 
-// Writes each row's log-prob, entropy and log-sum.
-KERNEL token_stats(const float* logits, u32 vocab, const u32* tokens, float temperature, float* stats) {
+// A row of the tensor that `TokenStats` describes in Rust.
+struct TokenStats { float token, logprob, entropy, logsumexp; };
+
+// `mass` and `weighted` are the sums of each token's weight, and of that times its logarithm.
+DEVICE TokenStats stats_of(u32 token, float logit, float top, float coldness, float mass, float weighted) {
+    return {(float)token, (logit - top) * coldness - logf(mass), logf(mass) - weighted / mass, top * coldness + logf(mass)};
+}
+
+// Only the first thread needs to know the `chosen` token.
+DEVICE void write_stats(const float* logits, u32 vocab, u32 chosen, float temperature, TokenStats* stats) {
     const float* row = logits + (size_t)blockIdx.x * vocab;
     float top = top_of(row, vocab), coldness = 1 / temperature, mass = 0, weighted = 0;
     EACH_TOKEN(token) {
@@ -19,23 +27,22 @@ KERNEL token_stats(const float* logits, u32 vocab, const u32* tokens, float temp
     }
     mass = block_sum(mass);
     weighted = block_sum(weighted);
-    if (threadIdx.x == 0) {
-        stats += 3 * blockIdx.x;
-        stats[0] = (row[tokens[blockIdx.x]] - top) * coldness - logf(mass);
-        stats[1] = logf(mass) - weighted / mass;
-        stats[2] = top * coldness + logf(mass);
-    }
+    if (threadIdx.x == 0) stats[blockIdx.x] = stats_of(chosen, row[chosen], top, coldness, mass, weighted);
 }
 
-// `rows` holds each row's logsumexp and entropy, and the loss's derivatives by its log-prob and by its entropy.
-KERNEL logits_backward(float* logits, u32 vocab, const u32* tokens, const float* rows, float temperature, u32 count) {
+KERNEL token_stats(const float* logits, u32 vocab, const u32* tokens, float temperature, TokenStats* stats) {
+    write_stats(logits, vocab, tokens[blockIdx.x], temperature, stats);
+}
+
+// `grads` holds the loss's derivatives by each row's log-prob and by its entropy.
+KERNEL logits_backward(float* logits, u32 vocab, const TokenStats* stats, const float* grads, float temperature, u32 count) {
     u32 i = element();
     if (i >= count) return;
-    u32 row = i / vocab;
-    rows += 4 * row;
-    float logprob = logits[i] / temperature - rows[0], probability = expf(logprob);
-    float by_entropy = probability * (logprob + rows[1]) * (rows[3] / temperature);
-    logits[i] = ((i % vocab == tokens[row]) - probability) * (rows[2] / temperature) - by_entropy;
+    TokenStats row = stats[i / vocab];
+    grads += i / vocab * 2;
+    float logprob = logits[i] / temperature - row.logsumexp, probability = expf(logprob);
+    float by_entropy = probability * (logprob + row.entropy) * (grads[1] / temperature);
+    logits[i] = ((i % vocab == (u32)row.token) - probability) * (grads[0] / temperature) - by_entropy;
 }
 
 // The number of weights from `least` up, or their mass.
@@ -68,8 +75,9 @@ template <class T> DEVICE u32 walk(const T* masses, u32 count, double& left) {
 }
 
 // `draws` holds each row's uniform number, and 1 if it may stop. `weights` is scratch, as large as the logits.
+// The figures are those of the `plain` logits.
 KERNEL sample(const float* logits, u32 vocab, const double* draws, const u32* stops, u32 stop_count, float temperature,
-              u32 top_k, float top_p, float min_p, float* weights, u32* chosen) {
+              u32 top_k, float top_p, float min_p, float* weights, const float* plain, TokenStats* stats) {
     logits += (size_t)blockIdx.x * vocab;
     weights += (size_t)blockIdx.x * vocab;
     EACH_TOKEN(token) weights[token] = logits[token];
@@ -82,9 +90,7 @@ KERNEL sample(const float* logits, u32 vocab, const double* draws, const u32* st
     if (temperature == 0) {
         u32 first = vocab - 1;
         EACH_TOKEN(token) if (weights[token] == top) first = min(first, token);
-        first = block_min(first);
-        if (threadIdx.x == 0) chosen[blockIdx.x] = first;
-        return;
+        return write_stats(plain, vocab, block_min(first), 1, stats);
     }
     float coldness = 1 / temperature;
     EACH_TOKEN(token) weights[token] = expf((weights[token] - top) * coldness);
@@ -99,8 +105,10 @@ KERNEL sample(const float* logits, u32 vocab, const double* draws, const u32* st
     for (u32 token = threadIdx.x * stretch; token < min(vocab, (threadIdx.x + 1) * stretch); token++) mass += weights[token];
     masses[threadIdx.x] = mass;
     double left = draws[2 * blockIdx.x] * block_sum(mass);
+    u32 chosen = 0;
     if (threadIdx.x == 0) {
         u32 start = walk(masses, THREADS, left) * stretch;
-        chosen[blockIdx.x] = start + walk(weights + start, min(stretch, vocab - start), left);
+        chosen = start + walk(weights + start, min(stretch, vocab - start), left);
     }
+    write_stats(plain, vocab, chosen, temperature, stats);
 }

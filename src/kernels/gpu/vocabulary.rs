@@ -1,0 +1,87 @@
+//! Launches the kernels on rows of logits. Sampling runs for every token, so it keeps its memory.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::GpuKernels;
+use super::driver::THREADS;
+use super::launch::{Argument, arguments, require_floats};
+use crate::kernels::sampling::repeat_rows;
+use crate::kernels::{Draws, Operation, Sampling, TokenGrads, TokenStats};
+
+/// As in `split_sampling.cuh`: the tokens in a block's share, and the floats that sum them up.
+const STRETCH: usize = 8 * THREADS;
+const SUMMARY: usize = 5;
+
+fn require_tokens(tokens: &[u32], vocab: usize) -> Result<()> {
+    tokens
+        .iter()
+        .find(|&&token| token as usize >= vocab)
+        .map_or(Ok(()), |token| bail!("the vocabulary has no token {token}"))
+}
+
+impl GpuKernels {
+    pub(super) fn stats_of_tokens(&self, logits: &Tensor, tokens: &[u32], temperature: f32) -> Result<Tensor> {
+        let (rows, vocab) = (tokens.len(), logits.dim(1)?);
+        require_floats(rows * vocab, [logits]).and(require_tokens(tokens, vocab))?;
+        let (tokens, stats) = (self.upload(tokens)?, self.floats((rows, 4))?);
+        self.each_row("token_stats", rows, arguments![logits, vocab, &tokens, temperature, &stats]).map(|()| stats)
+    }
+
+    pub(super) fn differentiate(
+        &self,
+        logits: &Tensor,
+        stats: &Tensor,
+        grads: &[TokenGrads],
+        temperature: f32,
+    ) -> Result<()> {
+        let (rows, vocab) = (grads.len(), logits.dim(1)?);
+        require_floats(rows * vocab, [logits]).and(require_floats(rows * 4, [stats]))?;
+        let grads = self.upload(&Vec::from_iter(grads.iter().flat_map(|row| [row.logprob, row.entropy])))?;
+        self.each_value("logits_backward", rows * vocab, arguments![logits, vocab, stats, &grads, temperature])
+    }
+
+    pub(super) fn draw(
+        &self,
+        logits: &Tensor,
+        penalized: Option<&Tensor>,
+        rule: &Sampling,
+        draws: &[Draws],
+    ) -> Result<Vec<TokenStats>> {
+        let &Sampling { temperature, top_k, top_p, min_p, stop_tokens } = rule;
+        let vocab = logits.dim(1)?;
+        require_floats(draws.len() * vocab, penalized.into_iter().chain([logits]))
+            .and(require_tokens(stop_tokens, vocab))?;
+        let plain = &repeat_rows(logits, draws)?;
+        let drawn = &penalized.map_or_else(|| Ok(plain.clone()), |penalized| repeat_rows(penalized, draws))?;
+        let draws =
+            draws.iter().flat_map(|row| row.uniforms.iter().flat_map(|uniform| [*uniform, row.may_stop.into()]));
+        let (rows, draws) = (plain.dim(0)?, Vec::from_iter(draws));
+        let draws = self.write(self.scratch("draws", 2 * rows, DType::F64)?, &draws)?;
+        let stops = (!stop_tokens.is_empty())
+            .then(|| self.write(self.scratch("stops", stop_tokens.len(), DType::U32)?, stop_tokens))
+            .transpose()?;
+        let (stats, stretches) = (self.scratch("stats", 4 * rows, DType::F32)?, vocab.div_ceil(STRETCH));
+
+        let is_filtered = temperature > 0.0 && ((1..vocab).contains(&top_k) || top_p < 1.0 || min_p > 0.0);
+        if !is_filtered && stretches <= THREADS && self.has(Operation::SplitSampling) {
+            let sampler = Argument::Struct(arguments![
+                plain,
+                drawn,
+                &draws,
+                stops.as_ref(),
+                stop_tokens.len(),
+                vocab,
+                temperature
+            ]);
+            let summaries = self.scratch("summaries", rows * stretches * SUMMARY, DType::F32)?;
+            self.launch("summarize_logits", [rows, stretches, 1], 0, arguments![sampler.clone(), &summaries])?;
+            self.each_row("draw_token", rows, arguments![sampler, &summaries, stretches, &stats])?;
+        } else {
+            let weights = self.scratch("weights", rows * vocab, DType::F32)?;
+            let mut arguments = arguments![drawn, vocab, &draws, stops.as_ref(), stop_tokens.len(), temperature];
+            arguments.extend(arguments![top_k.min(vocab), top_p as f32, min_p, &weights, plain, &stats]);
+            self.each_row("sample", rows, arguments)?;
+        }
+        TokenStats::unpack(self, &stats)
+    }
+}
