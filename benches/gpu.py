@@ -63,7 +63,7 @@ class Bench:
 
     def execute(self, *command: object, fine: Sequence[int] = (0,), env: Mapping[str, str] | None = None) -> str:
         """Returns what it printed. A kernel that gives way is a failure here, though the run goes on without it."""
-        environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "2", **(env or {})}
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **(env or {})}
         words = list(map(str, command))
         left = None if self.rehearse else min(COMMAND_SECS, self.deadline - time.monotonic())
         try:
