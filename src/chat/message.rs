@@ -47,6 +47,19 @@ pub enum Text {
     Chat(Conversation),
 }
 
+impl Text {
+    /// Followed by the model's reply. `escape` is applied to that in raw text.
+    pub fn with_reply(self, reply: &str, escape: impl Fn(&str) -> String) -> Self {
+        match self {
+            Self::Raw(prompt) => Self::Raw(prompt + &escape(reply)),
+            Self::Chat(mut chat) => {
+                chat.messages.push(Message::new(Role::Assistant, reply));
+                Self::Chat(chat)
+            }
+        }
+    }
+}
+
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         let content = Some(content.into());

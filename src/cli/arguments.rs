@@ -61,6 +61,19 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Sample a few groups, train nothing, and say whether the run can learn and how long it would take
+    Probe {
+        /// The experiment file
+        file: PathBuf,
+        #[command(flatten)]
+        settings: Settings,
+        /// Sample at least this many groups [default: as many as a tenth of the run's time allows, up to 64]
+        #[arg(long, value_name = "N")]
+        groups: Option<NonZeroUsize>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Validate the settings, tasks and environment, and audit the reward, without a model
     Check {
         /// The experiment file
@@ -241,7 +254,7 @@ pub struct EpisodeFilter {
     #[arg(long, value_parser = super::show::parse_steps)]
     pub step: Option<RangeInclusive<usize>>,
     /// Of training or of evaluations
-    #[arg(long, value_parser = ["grpo", "eval"], ignore_case = true)]
+    #[arg(long, value_parser = ["rft", "distill", "grpo", "eval"], ignore_case = true)]
     pub phase: Option<String>,
     /// Of this task. It may be given more than once
     #[arg(long, value_name = "ID")]

@@ -71,7 +71,7 @@ impl Findings {
         let mut model = serde_json::from_value(serde_json::json!({"name": "", "device": device}))?;
         let mut problems = Vec::new();
         let compute = Compute::choose(&mut model, &Gpu::find, false, false, &Origins::default(), &mut problems)?;
-        let kernels = compute.open(HEAD_DIM)?;
+        let kernels = compute.open(&[HEAD_DIM])?;
         problems.extend(fallback_warnings(&*kernels));
         self.note("kernels", Health::Ok, format!("{}, in {}", kernels.name(), spelling(&model.dtype)));
         for operation in Operation::ALL {

@@ -6,6 +6,7 @@ mod console;
 mod doctor;
 mod init;
 mod plan_text;
+mod probe;
 mod score;
 mod show;
 mod sweep;
@@ -89,6 +90,10 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
             // Freeing many tasks one by one would take a tenth of the command's time.
             std::mem::forget((plan.training_examples, plan.suites));
             Ok(())
+        }
+        Command::Probe { file, settings, groups, json } => {
+            let loaded = load_outside_sweep(&file, &settings.overrides(), progress)?;
+            probe::probe(loaded, groups.map(Into::into), json, progress)
         }
         Command::Check { file, settings } => {
             check::check(load_outside_sweep(&file, &settings.overrides(), progress)?, progress)

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use crate::config::{Split, spelling};
+use crate::config::{Method, Split, spelling};
 use crate::data::excerpt;
-use crate::plan::{Method, Plan, gigabytes};
+use crate::plan::{Plan, gigabytes};
 use crate::report::plain_table;
 use crate::task::Stage;
 
@@ -75,9 +75,12 @@ fn phases(plan: &Plan) -> Vec<Vec<String>> {
                 count => format!("{count} prompts"),
             }
         );
-        if let Method::Grpo(grpo) = &phase.method {
-            text += &format!(" with {} completions each", grpo.num_generations);
-        }
+        text.extend(phase.method.sampling().map(|(_, group_size)| match group_size {
+            1 => " with 1 completion each".to_owned(),
+            count => format!(" with {count} completions each"),
+        }));
+        let teacher = plan.teacher.as_ref().filter(|_| phase.method.teaching().is_some());
+        text.extend(teacher.map(|teacher| format!(", taught by {}", teacher.repository.name)));
         text.extend(plan.experiment().eval.every_steps.map(|steps| format!(", evaluating every {steps}")));
         rows.push(vec![spelling(&phase.phase()), text]);
         if let Method::Grpo(_) = phase.method {

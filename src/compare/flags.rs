@@ -71,7 +71,7 @@ pub fn scoring(run: &Run, metric: &Metric) -> Option<Value> {
 }
 
 fn weights(run: &Run, _: &Metric) -> Option<Value> {
-    run.is_trained().then(|| json!(run.record.fingerprints))
+    run.is_trained().then(|| json!(["model.name", "model.adapter"].map(|key| run.record.fingerprints.get(key))))
 }
 
 /// The most frequent value, or the first of those.

@@ -42,7 +42,7 @@ fn settings_of(run: &Run) -> Settings {
 
 /// Whether runs that differ in the key can still be seeds of one setting.
 fn is_incidental(key: &str) -> bool {
-    let matters = ["model.name", "model.adapter", "eval.patience"].contains(&key)
+    let matters = ["model.name", "model.adapter", "teacher.name", "eval.patience"].contains(&key)
         || key.ends_with(".path")
         || key.ends_with(".command");
     key == "name" || key.ends_with("hash") || is_free(key) && !matters

@@ -136,9 +136,7 @@ fn resolve_paths(experiment: &mut Experiment, origins: &Origins) {
     for (key, path) in experiment.paths_mut() {
         *path = origins.resolve(&key, path);
     }
-    let Some(model) = &mut experiment.model else { return };
-    for (key, name) in [("model.name", Some(&mut model.name)), ("model.adapter", model.adapter.as_mut())] {
-        let Some(name) = name else { continue };
+    for (key, name) in experiment.weights_mut() {
         let folder = origins.resolve(key, Path::new(name));
         // Whatever is left relative is a hub name, which has at most one slash.
         if folder.is_dir() || name.starts_with(['.', '~']) || name.matches('/').count() > 1 {

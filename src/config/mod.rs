@@ -15,6 +15,7 @@ mod merge;
 mod model;
 mod origins;
 mod paths;
+mod phases;
 mod profile;
 #[cfg(any(test, fuzzing))]
 mod properties;
@@ -41,6 +42,7 @@ pub use self::load::{Loaded, Overrides, load, profile_names};
 pub use self::model::*;
 pub use self::origins::{Origins, leaves, matches_key};
 pub use self::paths::*;
+pub use self::phases::*;
 pub use self::profile::Profile;
 #[cfg(any(test, fuzzing))]
 pub use self::properties::overrides_hold;
@@ -71,6 +73,8 @@ pub struct Experiment {
     pub model: Option<Model>,
     /// Trains a new LoRA adapter. Left out, the run trains `model.adapter`, or else every weight.
     pub lora: Option<Lora>,
+    /// A frozen model that `[distill]` imitates, or whose answers `[rft]` learns.
+    pub teacher: Option<Teacher>,
     /// Task sources, by name.
     pub tasks: BTreeMap<String, Source>,
     /// What the model is shown. By default it is the column `prompt` or `messages`, as in TRL.
@@ -92,9 +96,15 @@ pub struct Experiment {
     pub check: Check,
     /// Which tasks GRPO draws when. Without it, all are drawn from the start.
     pub curriculum: Option<Curriculum>,
-    /// Supervised training, alone or before `grpo`.
+    /// The order of the training phases, each of which has a table. By default it is `sft`, `rft`, `distill`, `grpo`.
+    pub phases: Option<Vec<PhaseName>>,
+    /// Supervised training on given answers.
     pub sft: Option<Sft>,
-    /// GRPO training. With neither this nor `sft`, it runs with its defaults.
+    /// Rejection fine-tuning: supervised training on sampled answers that solve their task.
+    pub rft: Option<Rft>,
+    /// On-policy distillation: the model samples, and moves toward the teacher's log-probs of its tokens.
+    pub distill: Option<Distill>,
+    /// GRPO training. With no phase at all, it runs with its defaults.
     pub grpo: Option<Grpo>,
     /// Evaluation, which always runs before and after each training phase.
     #[serde(default)]
@@ -210,8 +220,8 @@ impl Experiment {
     /// Writes each value that has several spellings in one of them, so that experiments can be compared.
     /// `projections` are the model's.
     pub fn in_one_spelling(mut self, projections: &[Projection]) -> Self {
-        let trainings = self.sft.iter_mut().map(|sft| &mut sft.training);
-        for training in trainings.chain(self.grpo.iter_mut().map(|grpo| &mut grpo.training)) {
+        self.phases.take_if(|phases| phases.is_sorted());
+        for (_, training, _) in self.trainings_mut() {
             if training.optim != Optim::Adamw8bit {
                 training.optim = Training::default().optim;
             }

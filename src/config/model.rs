@@ -1,4 +1,4 @@
-//! The `[model]` and `[lora]` tables.
+//! The `[model]`, `[teacher]` and `[lora]` tables.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -39,6 +39,18 @@ pub struct Model {
     /// `auto` is the fastest that the device runs. `portable` also runs on a GPU.
     #[serde(default)]
     pub kernels: KernelChoice,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Teacher {
+    /// A Hugging Face hub name, or a folder in transformers' layout. It runs on the model's device, in the model's dtype.
+    pub name: String,
+    /// A branch, tag or commit on the hub. The default is `main`.
+    pub revision: Option<String>,
+    /// How its projections are stored. A checkpoint that is already in 4 bits makes it `nf4`.
+    #[serde(default)]
+    pub quantization: Quantization,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

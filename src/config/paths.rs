@@ -68,7 +68,7 @@ impl CommandLine {
 }
 
 impl Experiment {
-    /// Every local file or folder apart from the model's, with the key that it is relative to.
+    /// Every local file or folder apart from the weights, with the key that it is relative to.
     pub fn paths_mut(&mut self) -> Vec<(String, &mut PathBuf)> {
         let mut paths = Vec::new();
         for (name, source) in &mut self.tasks {
@@ -102,7 +102,15 @@ impl Experiment {
         paths
     }
 
-    /// Names each of those files without saying where it lies.
+    /// Every name of weights, which is a folder or a name on the hub, with its key.
+    pub fn weights_mut(&mut self) -> Vec<(&'static str, &mut String)> {
+        let (name, adapter) = self.model.as_mut().map(|model| (&mut model.name, model.adapter.as_mut())).unzip();
+        let teacher = self.teacher.as_mut().map(|teacher| &mut teacher.name);
+        let names = [("model.name", name), ("model.adapter", adapter.flatten()), ("teacher.name", teacher)];
+        names.into_iter().filter_map(|(key, name)| Some((key, name?))).collect()
+    }
+
+    /// Names each local file without saying where it lies.
     pub fn without_folders(mut self) -> Self {
         self.paths_mut().into_iter().for_each(|(_, path)| *path = path.file_name().unwrap_or_default().into());
         self

@@ -1,4 +1,4 @@
-//! The `[grpo]` and `[sft]` tables. Names and defaults are TRL 1.20's wherever the meaning is.
+//! A table for each training phase. Names and defaults are TRL 1.20's wherever the meaning is.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,31 +18,17 @@ pub struct Grpo {
     /// Updates made with each batch of completions. All of them count as steps.
     #[schemars(range(min = 1))]
     pub num_iterations: usize,
-    /// The most turns in an episode. More than one needs `prompt.feedback`.
-    #[schemars(range(min = 1, max = 100))]
-    pub max_turns: usize,
     /// The most tokens in a prompt. See `prompt.overlong`.
     #[schemars(range(min = 1))]
     pub max_prompt_length: Option<usize>,
-    /// Stop tokens are suppressed until a completion has this many tokens.
-    pub min_completion_length: usize,
-    /// The most tokens in a completion, its stop token included.
-    #[schemars(range(min = 1))]
-    pub max_completion_length: usize,
-    /// Divides the logits, in sampling and in the loss.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub temperature: f64,
-    /// Samples from the fewest tokens that hold this much probability.
-    #[schemars(extend("exclusiveMinimum" = 0), range(max = 1))]
-    pub top_p: f64,
-    /// Samples from this many likeliest tokens. 0 is off.
-    pub top_k: usize,
-    /// Samples only tokens that have at least this share of the likeliest one's probability. 0 is off.
-    #[schemars(range(min = 0, max = 1))]
-    pub min_p: f64,
-    /// Above 1, makes the tokens of the prompt and of the completion so far less likely to be sampled.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub repetition_penalty: f64,
+    #[serde(flatten)]
+    pub sampling: Sampling,
+    /// Replaces groups whose rewards are all equal with groups of new tasks, as DAPO does, up to this many times in a step.
+    /// 0 is off.
+    #[schemars(range(max = 100))]
+    pub dynamic_sampling: usize,
+    /// `by_solve_rate` mostly passes over tasks that were lately always solved or never solved.
+    pub task_sampling: TaskSampling,
     /// Whether the probability ratio is each token's own, or its sequence's geometric mean, as in GSPO.
     pub importance_sampling_level: ImportanceSampling,
     /// The policy loss covers only this share of a step's tokens, those with the highest entropy.
@@ -83,15 +69,10 @@ impl Default for Grpo {
             prompts_per_step: 1,
             num_generations: 8,
             num_iterations: 1,
-            max_turns: 1,
             max_prompt_length: None,
-            min_completion_length: 0,
-            max_completion_length: 512,
-            temperature: 1.0,
-            top_p: 1.0,
-            top_k: 0,
-            min_p: 0.0,
-            repetition_penalty: 1.0,
+            sampling: Sampling::default(),
+            dynamic_sampling: 0,
+            task_sampling: TaskSampling::Uniform,
             importance_sampling_level: ImportanceSampling::Token,
             top_entropy_quantile: 1.0,
             entropy_coef: 0.0,
@@ -107,6 +88,13 @@ impl Default for Grpo {
             training: Training::default(),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskSampling {
+    Uniform,
+    BySolveRate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -177,6 +165,106 @@ pub struct Sft {
 
 fn sft_learning_rate() -> f64 {
     2e-5
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Rft {
+    /// Who writes the answers: the model that is trained, or `[teacher]`.
+    #[serde(default)]
+    pub answers_from: Author,
+    /// Groups in one update.
+    #[serde(default = "whole::<8>")]
+    #[schemars(range(min = 1, max = 65536))]
+    pub prompts_per_step: usize,
+    /// Completions in a group.
+    #[serde(default = "whole::<8>")]
+    #[schemars(range(min = 1, max = 65536))]
+    pub num_generations: usize,
+    /// The most solved answers of a group that are trained on. They differ, and have the highest rewards.
+    #[serde(default = "whole::<2>")]
+    #[schemars(range(min = 1))]
+    pub max_accepted: usize,
+    #[serde(flatten)]
+    pub sampling: Sampling,
+    /// The peak learning rate.
+    #[serde(default = "sft_learning_rate")]
+    #[schemars(range(min = 0))]
+    pub learning_rate: f64,
+    #[serde(flatten)]
+    pub training: Training,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Author {
+    #[default]
+    Model,
+    Teacher,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Distill {
+    /// Groups in one update.
+    #[serde(default = "whole::<8>")]
+    #[schemars(range(min = 1, max = 65536))]
+    pub prompts_per_step: usize,
+    /// Completions in a group.
+    #[serde(default = "whole::<4>")]
+    #[schemars(range(min = 1, max = 65536))]
+    pub num_generations: usize,
+    #[serde(flatten)]
+    pub sampling: Sampling,
+    /// The peak learning rate.
+    #[serde(default = "sft_learning_rate")]
+    #[schemars(range(min = 0))]
+    pub learning_rate: f64,
+    #[serde(flatten)]
+    pub training: Training,
+}
+
+/// The keys of every phase that samples completions.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Sampling {
+    /// The most turns in an episode. More than one needs `prompt.feedback`.
+    #[schemars(range(min = 1, max = 100))]
+    pub max_turns: usize,
+    /// Stop tokens are suppressed until a completion has this many tokens.
+    pub min_completion_length: usize,
+    /// The most tokens in a completion, its stop token included.
+    #[schemars(range(min = 1))]
+    pub max_completion_length: usize,
+    /// Divides the logits in sampling, and in the losses of GRPO and distillation.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub temperature: f64,
+    /// Samples from the fewest tokens that hold this much probability.
+    #[schemars(extend("exclusiveMinimum" = 0), range(max = 1))]
+    pub top_p: f64,
+    /// Samples from this many likeliest tokens. 0 is off.
+    pub top_k: usize,
+    /// Samples only tokens that have at least this share of the likeliest one's probability. 0 is off.
+    #[schemars(range(min = 0, max = 1))]
+    pub min_p: f64,
+    /// Above 1, makes the tokens of the prompt and of the completion so far less likely to be sampled.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub repetition_penalty: f64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            max_turns: 1,
+            min_completion_length: 0,
+            max_completion_length: 512,
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+        }
+    }
 }
 
 /// The keys that every training phase has.

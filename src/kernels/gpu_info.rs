@@ -104,11 +104,11 @@ impl Gpu {
         self.capability.0 >= 8
     }
 
-    /// Our kernels, checked for a model with these products and heads; or, with `None`, the portable backend.
-    pub fn open(&self, checked_for: Option<(Precision, usize)>) -> Result<Arc<dyn Kernels>> {
+    /// Our kernels, checked for models with these products and heads; or, with `None`, the portable backend.
+    pub fn open(&self, checked_for: Option<(Precision, &[usize])>) -> Result<Arc<dyn Kernels>> {
         let gpu = self.unchecked()?;
         Ok(match checked_for {
-            Some((precision, head_dim)) => Arc::new(gpu.checked(precision, head_dim)?),
+            Some((precision, head_dims)) => Arc::new(gpu.checked(precision, head_dims)?),
             None => Arc::new(Portable { device: gpu.device().clone() }),
         })
     }

@@ -91,7 +91,7 @@ fn merge(
     }
     let ModelPlan { repository, blueprint, adapter, compute } =
         ModelPlan::new(&mut loaded, Purpose::Evaluate, false, &mut Vec::new(), progress)?;
-    let kernels = compute.open(blueprint.config().head_dim)?;
+    let kernels = compute.open(&[blueprint.config().head_dim])?;
     let merge = Merge {
         blueprint: &blueprint,
         base: &repository,

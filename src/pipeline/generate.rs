@@ -34,12 +34,13 @@ pub fn plan_generation(target: &Path, overrides: &Overrides, asked: Generation, 
         temperature: asked.temperature,
         max_completion_length: asked
             .max_completion_length
-            .or(experiment.grpo.as_ref().map(|grpo| grpo.max_completion_length)),
+            .or(experiment.last_sampling().map(|sampling| sampling.max_completion_length)),
         ..Suite::default()
     };
     experiment.eval = Eval { suites: [("new".into(), suite)].into(), ..Eval::default() };
     // New tasks need have only the fields that the prompt reads.
-    (experiment.sft, experiment.grpo, experiment.curriculum, experiment.env) = (None, None, None, Environment::None);
+    experiment.remove_phases();
+    experiment.env = Environment::None;
     (experiment.reward, experiment.check, experiment.log) = Default::default();
     experiment.prompt.iter_mut().for_each(|prompt| prompt.feedback = None);
     let mut job = Job::new(loaded, Options::new(Purpose::Generate), progress)?;

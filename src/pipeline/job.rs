@@ -21,7 +21,11 @@ impl Job {
     /// Plans the experiment, and opens its GPU if it has one.
     pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<Self> {
         let (mut plan, scorer) = Plan::new(loaded, options, progress)?;
-        let kernels = plan.model.compute.open(plan.model.blueprint.config().head_dim)?;
+        let blueprints =
+            [&plan.model.blueprint].into_iter().chain(plan.teacher.iter().map(|teacher| &teacher.blueprint));
+        let mut head_dims = Vec::from_iter(blueprints.map(|blueprint| blueprint.config().head_dim));
+        head_dims.dedup();
+        let kernels = plan.model.compute.open(&head_dims)?;
         let needed = plan.estimate.peak_memory_bytes;
         if let Some(gpu) = plan.model.compute.gpu.as_ref().filter(|gpu| needed as u64 > gpu.free_bytes) {
             let [needed, free] = [needed, gpu.free_bytes as usize].map(gigabytes);
@@ -38,7 +42,7 @@ impl Job {
         let clock = plan.phases.iter().rfind(|phase| phase.start <= steps).map(|phase| Clock {
             global_step: steps - phase.start,
             max_steps: phase.steps,
-            epoch: plan.epoch(phase, steps - phase.start),
+            epoch: plan.epoch(phase, steps - phase.start, 0),
         });
         let (batch_size, clock) = (plan.rollout_batch_size, clock.unwrap_or_default());
         Rollouts { tokenizer: &plan.tokenizer, scorer, batch_size, keeps_cache: plan.keeps_cache, backoff, clock }

@@ -6,6 +6,7 @@ mod evaluate;
 mod export;
 mod generate;
 mod job;
+mod probe;
 mod push;
 mod resume;
 mod run;
@@ -20,18 +21,20 @@ pub use self::evaluate::to_evaluate;
 pub use self::export::{ExportOptions, export};
 pub use self::generate::{Generation, generate, plan_generation};
 pub use self::job::Job;
+pub use self::probe::{Figures, Probe, plan_probe, probe};
 pub use self::push::{check_push, push};
 pub use self::resume::{Resume, is_free, resume};
 use self::run::Run;
 use crate::error::OutOfMemory;
-use crate::model::{Decoder, Mode, Params, TensorFiles, adapter, save};
-use crate::plan::{Plan, Record, Trained};
-use crate::rollout::is_out_of_memory;
+use crate::model::{Blueprint, Decoder, Mode, Params, TensorFiles, adapter, save};
+use crate::plan::{Plan, Record, TeacherPlan, Trained};
+use crate::rollout::{Episode, Rollouts, is_out_of_memory};
 use crate::sandbox::Sandbox;
-use crate::store::{Phase, RunDir, RunFiles, Summary, write_file, write_json};
+use crate::store::{Metrics, RunDir, RunFiles, Summary, write_file, write_json};
 use crate::system::allocator::{FreedMemory, handle_freed_memory};
 use crate::system::progress::Progress;
 use crate::track::Trackers;
+use crate::train::{Carried, Teacher, Trainer};
 
 /// How a run ended. A failure after its directory exists is in the summary, and is not an `Err`.
 pub struct Finished {
@@ -43,6 +46,7 @@ pub struct Finished {
 struct Started {
     decoder: Decoder,
     params: Params,
+    teacher: Option<Decoder>,
     /// The base model's.
     files: TensorFiles,
     fingerprints: BTreeMap<String, String>,
@@ -58,12 +62,20 @@ impl Started {
         let files = TensorFiles::of_model(&plan.model.repository)?;
         handle_freed_memory(FreedMemory::Return);
         let device = kernels.device();
-        let model = plan.model.blueprint.load(&files, kernels.clone(), progress).map_err(|error| {
-            if is_out_of_memory(&error) { OutOfMemory("while the model was loading".into()).into() } else { error }
-        })?;
+        let load = |blueprint: &Blueprint, files: &TensorFiles, name: &str| {
+            blueprint.load(files, kernels.clone(), progress).map_err(|error| match is_out_of_memory(&error) {
+                true => OutOfMemory(format!("while the {name} was loading")).into(),
+                false => error,
+            })
+        };
+        let model = load(&plan.model.blueprint, &files, "model")?;
+        let load_teacher =
+            |teacher: &TeacherPlan| load(&teacher.blueprint, &TensorFiles::of_model(&teacher.repository)?, "teacher");
+        let teacher = plan.teacher.as_ref().map(load_teacher).transpose()?;
         let changing_bytes = plan.estimate.peak_memory_bytes.saturating_sub(plan.estimate.weights_bytes);
         handle_freed_memory(FreedMemory::Keep(if plan.limit.on_gpu { 0 } else { changing_bytes }));
         let mut fingerprints = BTreeMap::from([("model.name".to_owned(), model.fingerprint)]);
+        fingerprints.extend(teacher.iter().map(|teacher| ("teacher.name".to_owned(), teacher.fingerprint.clone())));
         let params = match (&plan.model.adapter, &plan.model.blueprint.mode) {
             (Some(saved), _) => {
                 fingerprints.insert("model.adapter".into(), saved.fingerprint()?);
@@ -77,7 +89,21 @@ impl Started {
         resume::check_weights(plan, &fingerprints, &plan.expected_weights)?;
         let tasks = Vec::from_iter(plan.training_examples.iter().map(|example| &*example.task));
         let trained = plan.inherited.clone().with(&tasks, scorer)?;
-        Ok(Self { decoder: model.decoder, params, files, fingerprints, trained })
+        let teacher = teacher.map(|teacher| teacher.decoder);
+        Ok(Self { decoder: model.decoder, params, teacher, files, fingerprints, trained })
+    }
+
+    /// Has the trainer make step `number` with these weights.
+    fn step(
+        &mut self,
+        plan: &Plan,
+        trainer: &mut Trainer,
+        number: usize,
+        rollouts: Rollouts,
+        carried: &mut Carried,
+    ) -> Result<(Metrics, Vec<Episode>)> {
+        let teacher = plan.teacher.as_ref().zip(self.teacher.as_ref()).map(|(plan, decoder)| Teacher { plan, decoder });
+        trainer.step(number, (&self.decoder, teacher), rollouts, &mut self.params, carried)
     }
 
     /// Writes the weights, with the tokenizer and a record of what they were trained on.
@@ -102,8 +128,7 @@ impl Started {
 }
 
 fn start_trackers(plan: &Plan, directory: &RunDir) -> Trackers {
-    let sft_steps = plan.phases.iter().find(|phase| phase.phase() == Phase::Grpo).map_or(0, |phase| phase.start);
-    Trackers::start(plan.experiment(), directory, sft_steps)
+    Trackers::start(plan.experiment(), directory, &plan.phase_lengths())
 }
 
 /// Runs the plan in a new directory: `out`, or else one under `runs/`.

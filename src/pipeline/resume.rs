@@ -25,6 +25,8 @@ const FREE_KEYS: &[&str] = &[
     "model.name",
     "model.revision",
     "model.adapter",
+    "teacher.name",
+    "teacher.revision",
     "model.device",
     "model.kernels",
     "model.gradient_checkpointing",
@@ -233,11 +235,9 @@ pub(super) fn check_weights(
     expected: &BTreeMap<String, String>,
 ) -> Result<(), Refusal> {
     expected.iter().find(|(key, expected)| found.get(*key) != Some(expected)).map_or(Ok(()), |(key, _)| {
-        let model = plan.experiment().model.as_ref().expect("a plan has a model");
-        Err(changed_weights(
-            key,
-            if key == "model.name" { &model.name } else { model.adapter.as_deref().unwrap_or("unset") },
-        ))
+        let mut experiment = plan.experiment().clone();
+        let name = experiment.weights_mut().into_iter().find(|(other, _)| other == key);
+        Err(changed_weights(key, name.map_or("unset", |(_, name)| name)))
     })
 }
 

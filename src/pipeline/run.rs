@@ -8,18 +8,18 @@ use anyhow::{Context, Result};
 
 use super::checkpoint::{self, State};
 use super::{Finished, Job, Started};
-use crate::config::{Which, spelling};
+use crate::config::{Method, Which, spelling};
 use crate::error::Interrupted;
 use crate::eval::evaluate;
 use crate::model::Policy;
-use crate::plan::{Method, PhasePlan, Plan, Purpose, fallback_warnings};
+use crate::plan::{PhasePlan, Plan, Purpose, fallback_warnings};
 use crate::rollout::Episode;
 use crate::rollout::OomBackoff;
 use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, Status, SuiteResult};
 use crate::system::progress::{Progress, Unit};
 use crate::system::secrets::hide;
 use crate::track::Trackers;
-use crate::train::{Trainer, unrewarded};
+use crate::train::{Trainer, idle_step, unrewarded};
 
 /// The most work that a kill may undo, unless one step takes longer.
 const MOST_UNSAVED: Duration = Duration::from_secs(300);
@@ -181,17 +181,19 @@ impl<'a> Run<'a> {
             .iter()
             .filter(|_| cursor.since + 1 == number)
             .for_each(|name| self.progress.note(&format!("stage `{name}` begins")));
-        let Started { decoder, params, .. } = &mut self.started;
-        let (metrics, episodes) = trainer.step(number, decoder, rollouts, params, &mut self.state.carried)?;
+        let (metrics, episodes) = self.started.step(plan, trainer, number, rollouts, &mut self.state.carried)?;
         self.is_recording = true;
         self.state.summary.steps += 1;
         let shown = if phase.phase() == Phase::Grpo { "reward" } else { "loss" };
         self.progress
             .advance(number as u64, &metrics.get(shown).map_or(String::new(), |value| format!("{shown} {value:.3}")));
-        self.state.cheats.observe(&metrics).into_iter().for_each(|warning| self.warn(warning));
-        unrewarded(&episodes, &self.state.summary.warnings).into_iter().for_each(|warning| self.warn(warning));
-        if self.state.learning.observe(&metrics) {
-            self.check_learning(phase);
+        idle_step(&phase.method, &metrics).into_iter().for_each(|warning| self.warn(warning));
+        if phase.phase() == Phase::Grpo {
+            self.state.cheats.observe(&metrics).into_iter().for_each(|warning| self.warn(warning));
+            unrewarded(&episodes, &self.state.summary.warnings).into_iter().for_each(|warning| self.warn(warning));
+            if self.state.learning.observe(&metrics) {
+                self.check_learning(phase);
+            }
         }
         self.log(Label { phase: phase.phase(), step: number, suite: None, stage }, metrics, &episodes)?;
         self.is_recording = false;
@@ -267,8 +269,8 @@ impl<'a> Run<'a> {
             let summary = self.state.summary.suites.entry(suite.name.clone()).or_default();
             if step == 0 {
                 summary.baseline = Some(evaluation.result.clone());
-            } else if plan.phases.iter().any(|phase| phase.start == step) {
-                summary.after_sft = Some(evaluation.result.clone());
+            } else if let Some([ended, _]) = plan.phases.windows(2).find(|pair| pair[1].start == step) {
+                *summary.after_mut(ended.method.name()) = Some(evaluation.result.clone());
             }
             self.state.latest.insert(suite.name.clone(), evaluation.result);
         }

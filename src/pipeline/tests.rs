@@ -142,7 +142,7 @@ fn a_run_on_the_gpu_kernels_equals_one_on_the_portable_backend() {
 #[test]
 fn a_kernel_that_fails_its_check_is_replaced_with_a_warning_and_a_record() {
     let (lab, emulator) = (Lab::new("llama", 259), Emulator { faulty: Some("rope"), ..Emulator::default() });
-    let gpu = GpuKernels::unchecked(emulator).unwrap().checked(crate::kernels::Precision::F32, 16).unwrap();
+    let gpu = GpuKernels::unchecked(emulator).unwrap().checked(crate::kernels::Precision::F32, &[16]).unwrap();
     let ran = lab.carry_out("faulty", &lab.plan(&[], Some(gpu)));
     ran.assert_like(&lab.run("portable", &[], None), 1e-4);
     assert!(

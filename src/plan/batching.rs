@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
+use super::PhasePlan;
 use super::memory::{Estimate, Estimator, Workload};
-use crate::config::{Experiment, Loaded, Optim, Quantization};
+use crate::config::{Experiment, Loaded, Method, Optim, Quantization};
 use crate::error::{Refusal, refusal};
 
 /// Past this many completion tokens, a larger micro-batch is no faster: on a CPU, and on a GPU.
@@ -27,9 +28,6 @@ pub struct Limit {
     pub of: String,
     pub on_gpu: bool,
 }
-
-/// A training phase's work, and the micro-batch size that the experiment gives it.
-pub type Phase = (Workload, Option<usize>);
 
 pub struct Batching {
     /// One per training phase.
@@ -64,7 +62,7 @@ fn evened(size: usize, work: Workload) -> usize {
 pub fn choose(
     Loaded { experiment, origins, .. }: &Loaded,
     estimator: &Estimator,
-    training: &[Phase],
+    training: &[PhasePlan],
     sampling: &[Workload],
     limit: &Limit,
 ) -> Result<Batching, Refusal> {
@@ -82,7 +80,8 @@ pub fn choose(
     let keeps_cache = fits(sample(rollout_batch_size, true));
 
     let train = |checkpointing: bool| {
-        let phase = |&(work, given): &Phase| {
+        let phase = |phase: &PhasePlan| {
+            let (work, given) = (phase.work, phase.training().micro_batch_size);
             let tokens = work.completion_tokens.max(work.prompt_tokens / work.group_size);
             let size = pick(given, evened(MICRO_BATCH_TOKENS[usize::from(limit.on_gpu)] / tokens, work), |size| {
                 fits(estimator.training(work, size, checkpointing))
@@ -101,10 +100,9 @@ pub fn choose(
     let (micro_batch_sizes, mut estimate) = train(checkpointing);
 
     let mut reuses_activations = false;
-    if let Some((grpo, ((work, _), micro))) =
-        experiment.grpo.as_ref().zip(training.iter().zip(&micro_batch_sizes).next_back())
-    {
-        let reusing = estimator.reusing(*work, rollout_batch_size, *micro, keeps_cache);
+    let sized = || training.iter().zip(&micro_batch_sizes);
+    if let Some((phase, micro)) = sized().find(|(phase, _)| matches!(phase.method, Method::Grpo(_))) {
+        let reusing = estimator.reusing(phase.work, rollout_batch_size, *micro, keeps_cache);
         let is_cheap = reusing.peak_memory_bytes as f64 <= REUSE_AIM * limit.bytes as f64
             && !(is_scarce && reusing.activations_bytes > AMPLE_ACTIVATION_BYTES);
         let obstacle = obstacle_to_reuse(experiment, checkpointing, limit);
@@ -113,10 +111,10 @@ pub fn choose(
             return Err(origins.refuse("grpo.reuse_activations", format!("activations cannot be reused {obstacle}")));
         }
         if reuses_activations {
-            // Only replays and a warm start still make a forward pass.
-            let forwards =
-                training.iter().zip(&micro_batch_sizes).take(training.len() - usize::from(grpo.num_iterations == 1));
-            estimate = forwards.fold(reusing, |all, ((work, _), size)| all.or(estimator.training(*work, *size, false)));
+            // Only replays and the other phases still make a forward pass.
+            let forwards = sized().filter(|(other, _)| other.start != phase.start || phase.iterations() > 1);
+            estimate =
+                forwards.fold(reusing, |all, (phase, size)| all.or(estimator.training(phase.work, *size, false)));
         }
     }
 
@@ -148,9 +146,8 @@ fn obstacle_to_reuse(Experiment { lora, .. }: &Experiment, checkpointing: bool, 
 /// The settings that would shrink each part, largest part first.
 fn advice(experiment: &Experiment, batching: &Batching) -> String {
     let (model, estimate) = (experiment.model.as_ref().expect("resolved before"), batching.estimate);
-    let trainings =
-        experiment.sft.iter().map(|sft| &sft.training).chain(experiment.grpo.iter().map(|grpo| &grpo.training));
-    let has_wide_moments = trainings.into_iter().any(|training| training.optim != Optim::Adamw8bit);
+    let has_wide_moments = experiment.methods().iter().any(|method| method.training().optim != Optim::Adamw8bit);
+    let has_wide_teacher = experiment.teacher.as_ref().is_some_and(|teacher| teacher.quantization != Quantization::Nf4);
     let shorter = (true, "shorter prompts or a lower `max_completion_length`");
     let mut parts = [
         (
@@ -158,6 +155,7 @@ fn advice(experiment: &Experiment, batching: &Batching) -> String {
             estimate.weights_bytes,
             vec![
                 (model.quantization != Quantization::Nf4, "`model.quantization = \"nf4\"`"),
+                (has_wide_teacher, "`teacher.quantization = \"nf4\"`"),
                 (true, "a smaller model"),
             ],
         ),

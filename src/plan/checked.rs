@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::suites::{self, Members};
-use super::{Purpose, columns};
+use super::{Purpose, columns, methods};
 use crate::audit::{Audit, Auditor};
 use crate::config::{BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
@@ -77,19 +77,14 @@ impl Checked {
 
     /// Fills in the defaults that depend on other keys, and checks the keys of training and evaluation against each other.
     pub fn resolve_for(mut self, purpose: Purpose) -> Result<Self, Refusal> {
-        let Loaded { experiment, origins, .. } = &mut self.loaded;
-        if experiment.sft.is_none() && purpose != Purpose::Generate {
+        let experiment = &mut self.loaded.experiment;
+        if experiment.methods().is_empty() && purpose != Purpose::Generate {
             experiment.grpo.get_or_insert_default();
         }
         if let Some(grpo) = &mut experiment.grpo {
             grpo.epsilon_high.get_or_insert(grpo.epsilon);
-            suites::check_lengths("grpo", grpo.min_completion_length, grpo.max_completion_length, origins)?;
-            if experiment.reward.terms.is_empty() {
-                return Err(origins
-                    .refuse("reward", "GRPO needs a reward, and `reward.terms` is empty")
-                    .help("for example: reward.terms.tests = { type = \"pass_rate\" }"));
-            }
         }
+        methods::check(&self.loaded)?;
         self.members = suites::resolve(&mut self.loaded, &self.tasks)?;
         self.check_turns()?;
         self.check_advances()?;
@@ -104,7 +99,9 @@ impl Checked {
             .suites
             .iter()
             .map(|(name, suite)| (format!("eval.suites.{name}.max_turns"), suite.max_turns));
-        let mut all = experiment.grpo.iter().map(|grpo| ("grpo.max_turns".to_owned(), grpo.max_turns)).chain(suites);
+        let phases = experiment.methods().into_iter();
+        let mut all =
+            phases.filter_map(|method| Some((method.key("max_turns"), method.sampling()?.0.max_turns))).chain(suites);
         match all.find(|(_, turns)| *turns > 1 && self.scorer.feedback.is_none()) {
             Some((key, _)) => Err(origins
                 .refuse(&key, format!("`{key}` is above 1, but there is no `prompt.feedback` to open a later turn"))
@@ -185,16 +182,14 @@ impl Checked {
         const PROMPTS: usize = 2;
         const TASKS: usize = 4;
         let stages = self.stages(&self.training_tasks())?;
-        let Experiment { sft, grpo, curriculum, eval, check, export, log, .. } = &mut self.loaded.experiment;
-        export.push = None;
-        log.report_to.retain(|tracker| *tracker == Tracker::Tensorboard);
-        let sft_keys = sft.as_mut().map(|sft| (&mut sft.training, &mut sft.prompts_per_step));
-        let grpo_keys = grpo.as_mut().map(|grpo| (&mut grpo.training, &mut grpo.prompts_per_step));
-        for (training, prompts_per_step) in sft_keys.into_iter().chain(grpo_keys) {
+        for (_, training, prompts_per_step) in self.loaded.experiment.trainings_mut() {
             training.max_steps = Some(training.max_steps.map_or(STEPS, |steps| steps.min(STEPS)));
             training.warmup_steps = training.warmup_steps.min(1.0);
             *prompts_per_step = PROMPTS.min(*prompts_per_step);
         }
+        let Experiment { grpo, curriculum, eval, check, export, log, .. } = &mut self.loaded.experiment;
+        export.push = None;
+        log.report_to.retain(|tracker| *tracker == Tracker::Tensorboard);
         if let Some((grpo, curriculum)) = grpo.as_mut().zip(curriculum.as_mut()) {
             grpo.training.max_steps = grpo.training.max_steps.max(Some(stages.len() * grpo.num_iterations));
             for (index, Stage { name, .. }) in stages.iter().enumerate() {

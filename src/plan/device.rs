@@ -61,13 +61,13 @@ impl Compute {
         Ok(Self { gpu, precision, backend, free_rows: kernels.free_rows(precision) })
     }
 
-    /// The backend's kernels. A GPU is opened, and checked for attention heads of this size.
-    pub fn open(&self, head_dim: usize) -> anyhow::Result<Arc<dyn Kernels>> {
+    /// The backend's kernels. A GPU is opened, and checked for attention heads of these sizes.
+    pub fn open(&self, head_dims: &[usize]) -> anyhow::Result<Arc<dyn Kernels>> {
         let Some(gpu) = &self.gpu else {
             let mut backends = kernels::available().into_iter();
             return Ok(backends.find(|kernels| kernels.name() == self.backend).expect("it was chosen among these"));
         };
-        let opened = gpu.open((self.backend == "cuda").then_some((self.precision, head_dim)));
+        let opened = gpu.open((self.backend == "cuda").then_some((self.precision, head_dims)));
         opened.map_err(|error| anyhow::anyhow!("the {} does not compute correctly: {error}", gpu.name))
     }
 

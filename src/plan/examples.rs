@@ -4,7 +4,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::{Checked, Purpose};
-use crate::config::{Loaded, Overlong};
+use crate::config::{Loaded, Method, Overlong};
 use crate::error::{Refusal, refusal};
 use crate::model::{Labelled, ModelConfig, Tokenizer};
 use crate::rollout::Example;
@@ -56,11 +56,11 @@ pub fn tokenize(
         })
         .collect();
 
-    let (mut examples, mut skipped) = (Vec::new(), Vec::new());
+    let (mut examples, mut skipped, methods) = (Vec::new(), Vec::new(), experiment.methods());
     let may_skip = experiment.prompt.as_ref().is_some_and(|prompt| prompt.overlong == Overlong::Skip);
     for example in encoded {
         let example = example?;
-        match excess(&example, checked, is_trained(example.task.held_out), config.max_position_embeddings) {
+        match excess(&example, checked, &methods, is_trained(example.task.held_out), config.max_position_embeddings) {
             None => examples.push(example),
             Some((_, problem)) if may_skip => skipped.push(problem),
             Some((key, problem)) => {
@@ -125,7 +125,13 @@ fn surprises(
 }
 
 /// The first limit that the example breaks: its key, and the problem in words.
-fn excess(example: &Example, checked: &Checked, is_trained: bool, context: usize) -> Option<(String, String)> {
+fn excess(
+    example: &Example,
+    checked: &Checked,
+    methods: &[Method],
+    is_trained: bool,
+    context: usize,
+) -> Option<(String, String)> {
     let experiment = &checked.loaded.experiment;
     let (prompt, subject) = (example.prompt.len(), &example.task.subject);
     let taught = example.labelled.prompt.len() + example.labelled.completion.len();
@@ -140,11 +146,10 @@ fn excess(example: &Example, checked: &Checked, is_trained: bool, context: usize
             format!("the prompt and completion of {subject} have {taught} tokens, and `sft.max_length` is {limit}");
         return Some(("sft.max_length".into(), problem));
     }
-    let sampled = experiment
-        .grpo
+    let sampled = methods
         .iter()
         .filter(|_| is_trained)
-        .map(|grpo| ("grpo.max_completion_length".to_owned(), grpo.max_completion_length));
+        .filter_map(|method| Some((method.key("max_completion_length"), method.sampling()?.0.max_completion_length)));
     let suites = experiment.eval.suites.iter().filter(|(name, _)| checked.members[*name].contains(&example.task.id));
     let suites = suites.filter_map(|(name, suite)| {
         Some((format!("eval.suites.{name}.max_completion_length"), suite.max_completion_length?))

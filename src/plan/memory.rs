@@ -4,8 +4,8 @@
 
 use serde::Serialize;
 
-use super::ModelPlan;
-use crate::config::Quantization;
+use super::{ModelPlan, TeacherPlan};
+use crate::config::{Quantization, Teaching};
 use crate::engine::PREFILL_TOKENS;
 use crate::kernels::Precision;
 use crate::model::{Blueprint, Footprint, Keep, Mode, ParamInfo, TensorFiles, Tokenizer, head_rows, prompts_together};
@@ -32,6 +32,7 @@ pub struct Workload {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub turns: usize,
+    pub teaching: Option<Teaching>,
 }
 
 impl Workload {
@@ -57,7 +58,7 @@ pub struct Estimate {
     pub peak_memory_bytes: usize,
     /// The program and its tokenizer. On a GPU, the driver and the one weight that is expanded or rounded for a product.
     pub runtime_bytes: usize,
-    /// The frozen weights.
+    /// The frozen weights, with the teacher's.
     pub weights_bytes: usize,
     /// The trained weights, their gradients and moments, and the reference's copy.
     pub adapter_and_optimizer_bytes: usize,
@@ -91,9 +92,22 @@ impl Estimate {
     }
 }
 
+/// On a GPU, the weights that are expanded or rounded for a product.
+fn converted_bytes(blueprint: &Blueprint) -> usize {
+    let (config, storage) = (blueprint.config(), blueprint.storage);
+    // A graph has places of its own to expand a layer's quantized weights into.
+    let rows = match blueprint.mode {
+        Mode::Full => 2 * config.vocab_size,
+        _ if storage.quantization == Quantization::None => 0,
+        _ => 4 * blueprint.architecture.footprint().widest_output,
+    };
+    rows * config.hidden_size * storage.precision.dtype().size_in_bytes()
+}
+
 pub struct Estimator<'a> {
     blueprint: &'a Blueprint,
     footprint: Footprint,
+    teacher: Option<&'a Blueprint>,
     /// What is held all the time.
     idle: Estimate,
     loading_bytes: usize,
@@ -110,14 +124,9 @@ impl<'a> Estimator<'a> {
         let (weights_bytes, loading_bytes) =
             blueprint.frozen_bytes(&TensorFiles::headers_at_hand(&model.repository), on_gpu);
         let trained_bytes = FLOAT * blueprint.trainable().iter().map(ParamInfo::count).sum::<usize>();
-        let (config, footprint, storage) = (blueprint.config(), blueprint.architecture.footprint(), blueprint.storage);
-        // A graph has places of its own to expand a layer's quantized weights into.
-        let converted_rows = match blueprint.mode {
-            Mode::Full => 2 * config.vocab_size,
-            _ => 4 * footprint.widest_output * usize::from(storage.quantization != Quantization::None),
-        };
+        let footprint = blueprint.architecture.footprint();
         let runtime_bytes = match on_gpu {
-            true => GPU_RUNTIME_BYTES + converted_rows * config.hidden_size * storage.precision.dtype().size_in_bytes(),
+            true => GPU_RUNTIME_BYTES + converted_bytes(blueprint),
             false => PROGRAM_BYTES + TOKEN_BYTES * tokenizer.vocabulary_size(),
         };
         let idle = Estimate {
@@ -127,7 +136,32 @@ impl<'a> Estimator<'a> {
             ..Estimate::default()
         };
         let free_rows = model.compute.free_rows;
-        Self { blueprint, footprint, idle, loading_bytes, trained_bytes, on_gpu, free_rows }
+        Self { blueprint, footprint, teacher: None, idle, loading_bytes, trained_bytes, on_gpu, free_rows }
+    }
+
+    /// Counts a teacher, which is loaded after the model and held to the end of the run.
+    pub fn hold_teacher(&mut self, TeacherPlan { blueprint, repository, tokenizer, .. }: &'a TeacherPlan) {
+        let (weights_bytes, loading_bytes) =
+            blueprint.frozen_bytes(&TensorFiles::headers_at_hand(repository), self.on_gpu);
+        self.loading_bytes = self.loading_bytes.max(self.idle.weights_bytes + self.trained_bytes + loading_bytes);
+        self.idle.weights_bytes += weights_bytes;
+        self.idle.runtime_bytes += match self.on_gpu {
+            true => converted_bytes(blueprint),
+            false => TOKEN_BYTES * tokenizer.vocabulary_size(),
+        };
+        self.teacher = Some(blueprint);
+    }
+
+    /// The estimator for the teacher's passes, if the work has those of this kind.
+    fn of_teacher(&self, work: Workload, teaching: Teaching) -> Option<Self> {
+        let blueprint = self.teacher.filter(|_| work.teaching == Some(teaching))?;
+        Some(Self {
+            blueprint,
+            footprint: blueprint.architecture.footprint(),
+            teacher: None,
+            trained_bytes: 0,
+            ..*self
+        })
     }
 
     /// Counts episodes that are all held at once.
@@ -163,6 +197,9 @@ impl<'a> Estimator<'a> {
 
     /// With `keeps_cache`, episodes also hold their own copies between turns.
     pub fn sampling(&self, work: Workload, batch_size: usize, keeps_cache: bool) -> Estimate {
+        if let Some(teacher) = self.of_teacher(work, Teaching::Answers) {
+            return teacher.sampling(work, batch_size, keeps_cache);
+        }
         let ((prompts, rows), (kept, working)) = (work.batch(batch_size), self.layer_bytes());
         let both = |prompts, rows| {
             self.cache_bytes(prompts, work.prompt_tokens) + self.cache_bytes(rows, work.completion_tokens)
@@ -182,7 +219,9 @@ impl<'a> Estimator<'a> {
     }
 
     pub fn training(&self, work: Workload, micro_batch_size: usize, checkpointing: bool) -> Estimate {
-        self.passes(work, micro_batch_size, if checkpointing { Keep::Inputs } else { Keep::Everything })
+        let own = self.passes(work, micro_batch_size, if checkpointing { Keep::Inputs } else { Keep::Everything });
+        let teacher = self.of_teacher(work, Teaching::Logprobs);
+        teacher.map_or(own, |teacher| own.or(teacher.passes(work, micro_batch_size, Keep::Nothing)))
     }
 
     /// Sampling and training, if the one's activations are kept for the other.

@@ -9,12 +9,14 @@ mod device;
 mod examples;
 mod lineage;
 mod memory;
+mod methods;
 mod model;
 mod phases;
 mod record;
 mod reopen;
 pub mod scripts;
 mod suites;
+mod teacher;
 
 use std::collections::BTreeMap;
 
@@ -29,20 +31,21 @@ pub use self::lineage::{TRAINED_ON, Trained};
 pub use self::memory::Workload;
 use self::memory::{Estimate, Estimator};
 pub use self::model::ModelPlan;
-pub use self::phases::{Method, PhasePlan};
+pub use self::phases::PhasePlan;
 use self::phases::{longest, plan_phases};
 pub use self::record::Record;
 pub use self::reopen::{keep_choices, open_run};
 use self::scripts::Scripts;
 pub use self::suites::SuitePlan;
-use crate::config::{Experiment, Loaded, Optim};
+pub use self::teacher::TeacherPlan;
+use crate::config::{Experiment, Loaded, Method, Optim};
 use crate::error::{Refusal, refusal};
 use crate::math::seed::Seed;
 use crate::model::save::{CONFIG_FILES, TOKENIZER_FILES};
 use crate::model::{Mode, Tokenizer};
 use crate::reward::Scorer;
 use crate::rollout::Example;
-use crate::store::Phase;
+use crate::store::{Phase, PhaseLength, Phases};
 use crate::system::machine::Hardware;
 use crate::system::progress::Progress;
 use crate::task::{Cursor, SourceRecord, Stage};
@@ -99,6 +102,8 @@ pub struct Plan {
     pub created_at: jiff::ZonedDateTime,
     pub model: ModelPlan,
     pub tokenizer: Tokenizer,
+    /// `None` also if the plan trains nothing.
+    pub teacher: Option<TeacherPlan>,
     pub sources: BTreeMap<String, SourceRecord>,
     pub scripts: Scripts,
     /// The ids of the tasks that failed the audit.
@@ -175,9 +180,15 @@ impl Plan {
         examples.retain(|example| !left_out.contains(&example.task.id));
         let suites = suites::plan(&checked, &examples)?;
         let training_examples: Vec<Example> = examples.into_iter().filter(|example| !example.task.held_out).collect();
+        let teacher = match purpose {
+            Purpose::Train => {
+                TeacherPlan::new(&mut checked, (&model, &tokenizer), &training_examples, &created_at, progress)?
+            }
+            Purpose::Evaluate | Purpose::Generate => None,
+        };
         let (phases, stages) = match purpose {
             Purpose::Train => (
-                plan_phases(&checked.loaded, &training_examples)?,
+                plan_phases(&checked.loaded, &training_examples, teacher.as_ref())?,
                 checked.stages(&Vec::from_iter(training_examples.iter().map(|example| &*example.task)))?,
             ),
             Purpose::Evaluate if suites.is_empty() => {
@@ -197,6 +208,7 @@ impl Plan {
             created_at,
             model,
             tokenizer,
+            teacher,
             sources: tasks.sources,
             scripts,
             left_out,
@@ -227,13 +239,17 @@ impl Plan {
     }
 
     /// Passes over all the training tasks that a phase's first `steps` steps amount to.
-    pub fn epoch(&self, phase: &PhasePlan, steps: usize) -> f64 {
+    pub fn epoch(&self, phase: &PhasePlan, steps: usize, extra_draws: usize) -> f64 {
         let epoch_length: usize = self.training_examples.iter().map(|example| example.task.repeat).sum();
-        (steps.div_ceil(phase.iterations()) * phase.prompts_per_step()) as f64 / epoch_length as f64
+        (steps.div_ceil(phase.iterations()) * phase.prompts_per_step() + extra_draws) as f64 / epoch_length as f64
     }
 
     pub fn stage(&self, phase: &PhasePlan, cursor: &Cursor) -> Option<&Stage> {
         self.stages.get(cursor.index).filter(|_| phase.phase() == Phase::Grpo)
+    }
+
+    pub fn phase_lengths(&self) -> Phases {
+        Phases(self.phases.iter().map(|phase| PhaseLength { phase: phase.phase(), steps: phase.steps }).collect())
     }
 
     pub fn total_steps(&self) -> usize {
@@ -254,11 +270,12 @@ impl Plan {
 
         let state_share = self.phases.iter().map(state_share).fold(0.0, f64::max);
         let mut estimator = Estimator::new(&self.model, &self.tokenizer, state_share, self.limit.on_gpu);
-        let (mut training, mut sampling) = (Vec::new(), Vec::new());
+        self.teacher.iter().for_each(|teacher| estimator.hold_teacher(teacher));
+        let mut sampling = Vec::new();
         for phase in &self.phases {
-            let sampled = (phase.phase() == Phase::Grpo).then_some(phase.work);
-            training.push((phase.work, phase.training().micro_batch_size));
-            estimator.hold_episodes(sampled);
+            let sampled = phase.method.sampling().map(|_| phase.work);
+            let rounds = if let Method::Grpo(grpo) = &phase.method { 1 + grpo.dynamic_sampling } else { 1 };
+            estimator.hold_episodes(sampled.into_iter().cycle().take(rounds));
             sampling.extend(sampled);
         }
         let mut evaluated = Vec::new();
@@ -269,25 +286,27 @@ impl Plan {
                 prompt_tokens: longest(examples, |example| example.prompt.len()),
                 completion_tokens: decoding.max_length,
                 turns: 1,
+                teaching: None,
             };
             sampling.push(work.in_turns(settings.max_turns));
             evaluated.extend(sampling.last().copied().filter(|_| self.purpose != Purpose::Generate));
         }
         estimator.hold_episodes(evaluated);
-        let chosen = batching::choose(&self.loaded, &estimator, &training, &sampling, &self.limit)?;
+        let chosen = batching::choose(&self.loaded, &estimator, &self.phases, &sampling, &self.limit)?;
 
         (self.checkpointing, self.rollout_batch_size, self.estimate) =
             (chosen.checkpointing, chosen.rollout_batch_size, chosen.estimate);
         self.keeps_cache = chosen.keeps_cache;
-        let Experiment { model, sft, grpo, .. } = &mut self.loaded.experiment;
+        let Experiment { model, grpo, .. } = &mut self.loaded.experiment;
         if let Some(model) = model {
             (model.gradient_checkpointing, model.rollout_batch_size) =
                 (Some(chosen.checkpointing), Some(chosen.rollout_batch_size));
         }
         grpo.iter_mut().for_each(|grpo| grpo.reuse_activations = Some(chosen.reuses_activations));
-        let tables = sft.iter_mut().map(|sft| &mut sft.training).chain(grpo.iter_mut().map(|grpo| &mut grpo.training));
-        for ((phase, table), size) in self.phases.iter_mut().zip(tables).zip(chosen.micro_batch_sizes) {
-            (phase.micro_batch_size, table.micro_batch_size) = (size, Some(size));
+        for (phase, size) in self.phases.iter_mut().zip(chosen.micro_batch_sizes) {
+            phase.micro_batch_size = size;
+            let tables = self.loaded.experiment.trainings_mut().filter(|(name, ..)| *name == phase.method.name());
+            tables.for_each(|(_, table, _)| table.micro_batch_size = Some(size));
             if let Method::Grpo(grpo) = &mut phase.method {
                 grpo.reuse_activations = Some(chosen.reuses_activations);
             }

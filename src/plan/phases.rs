@@ -1,8 +1,9 @@
 //! A run's training phases: their order, their steps, and what a step of each holds.
 
-use super::checked;
 use super::memory::Workload;
-use crate::config::{Grpo, Loaded, Sft, Training};
+use super::{TeacherPlan, checked};
+use crate::config::{Loaded, Method, Training};
+use crate::engine::Decoding;
 use crate::error::Refusal;
 use crate::rollout::Example;
 use crate::store::Phase;
@@ -16,32 +17,33 @@ pub struct PhasePlan {
     pub micro_batch_size: usize,
 }
 
-pub enum Method {
-    Sft(Sft),
-    Grpo(Grpo),
-}
-
 impl PhasePlan {
     pub fn phase(&self) -> Phase {
-        match self.method {
-            Method::Sft(_) => Phase::Sft,
-            Method::Grpo(_) => Phase::Grpo,
-        }
+        self.method.name().into()
     }
 
     pub fn training(&self) -> &Training {
-        let (Method::Sft(Sft { training, .. }) | Method::Grpo(Grpo { training, .. })) = &self.method;
-        training
-    }
-
-    pub fn learning_rate(&self) -> f64 {
-        let (Method::Sft(Sft { learning_rate, .. }) | Method::Grpo(Grpo { learning_rate, .. })) = &self.method;
-        *learning_rate
+        self.method.training()
     }
 
     pub fn prompts_per_step(&self) -> usize {
-        let (Method::Sft(Sft { prompts_per_step, .. }) | Method::Grpo(Grpo { prompts_per_step, .. })) = &self.method;
-        *prompts_per_step
+        self.method.prompts_per_step()
+    }
+
+    /// With the most turns. `None` if the phase samples nothing.
+    pub fn decoding(&self) -> Option<(Decoding, usize)> {
+        let (sampling, group_size) = self.method.sampling()?;
+        let decoding = Decoding {
+            group_size,
+            temperature: sampling.temperature as f32,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p as f32,
+            repetition_penalty: sampling.repetition_penalty,
+            min_length: sampling.min_completion_length,
+            max_length: sampling.max_completion_length,
+        };
+        Some((decoding, sampling.max_turns))
     }
 
     /// Updates made with each draw of prompts.
@@ -51,7 +53,11 @@ impl PhasePlan {
 
     /// The one at which log-probs are taken.
     pub fn temperature(&self) -> f32 {
-        if let Method::Grpo(grpo) = &self.method { grpo.temperature as f32 } else { 1.0 }
+        match &self.method {
+            Method::Sft(_) | Method::Rft(_) => 1.0,
+            Method::Distill(distill) => distill.sampling.temperature as f32,
+            Method::Grpo(grpo) => grpo.sampling.temperature as f32,
+        }
     }
 
     pub fn end(&self) -> usize {
@@ -60,24 +66,20 @@ impl PhasePlan {
 }
 
 /// What a step holds at the most.
-fn workload(method: &Method, examples: &[Example]) -> Workload {
-    match method {
-        Method::Sft(sft) => Workload {
-            prompts: sft.prompts_per_step,
-            group_size: 1,
-            prompt_tokens: longest(examples, |example| example.labelled.prompt.len()),
-            completion_tokens: longest(examples, |example| example.labelled.completion.len()),
-            turns: 1,
-        },
-        Method::Grpo(grpo) => Workload {
-            prompts: grpo.prompts_per_step,
-            group_size: grpo.num_generations,
-            prompt_tokens: longest(examples, |example| example.prompt.len()),
-            completion_tokens: grpo.max_completion_length,
-            turns: 1,
-        }
-        .in_turns(grpo.max_turns),
-    }
+fn workload(method: &Method, examples: &[Example], teacher: Option<&TeacherPlan>) -> Workload {
+    let labelled = Workload {
+        prompts: method.prompts_per_step(),
+        group_size: 1,
+        prompt_tokens: longest(examples, |example| example.labelled.prompt.len()),
+        completion_tokens: longest(examples, |example| example.labelled.completion.len()),
+        turns: 1,
+        teaching: method.teaching(),
+    };
+    let Some((sampling, group_size)) = method.sampling() else { return labelled };
+    let teachers = teacher.iter().filter(|_| method.teaching().is_some()).flat_map(|teacher| teacher.examples.values());
+    let prompt_tokens = examples.iter().chain(teachers).map(|example| example.prompt.len()).max().unwrap_or(0);
+    Workload { group_size, prompt_tokens, completion_tokens: sampling.max_completion_length, ..labelled }
+        .in_turns(sampling.max_turns)
 }
 
 pub fn longest(examples: &[Example], length: fn(&Example) -> usize) -> usize {
@@ -87,6 +89,7 @@ pub fn longest(examples: &[Example], length: fn(&Example) -> usize) -> usize {
 pub fn plan_phases(
     Loaded { experiment, origins, .. }: &Loaded,
     examples: &[Example],
+    teacher: Option<&TeacherPlan>,
 ) -> Result<Vec<PhasePlan>, Refusal> {
     let epoch_length: usize = examples.iter().map(|example| example.task.repeat).sum();
     if epoch_length == 0 {
@@ -95,9 +98,9 @@ pub fn plan_phases(
         );
     }
     let mut start = 0;
-    let methods = experiment.sft.clone().map(Method::Sft).into_iter().chain(experiment.grpo.clone().map(Method::Grpo));
-    let phases = methods.map(|method| {
-        let mut phase = PhasePlan { work: workload(&method, examples), method, start, steps: 0, micro_batch_size: 1 };
+    let phases = experiment.methods().into_iter().map(|method| {
+        let mut phase =
+            PhasePlan { work: workload(&method, examples, teacher), method, start, steps: 0, micro_batch_size: 1 };
         phase.steps =
             checked::count_steps(phase.training(), phase.prompts_per_step(), phase.iterations(), epoch_length);
         start = phase.end();

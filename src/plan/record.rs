@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Plan, Purpose, Scripts};
 use crate::config::{Profile, Projection, leaves};
 use crate::model::ParamInfo;
-use crate::store::FORMAT_VERSION;
+use crate::store::{FORMAT_VERSION, Phases};
 use crate::task::SourceRecord;
 
 /// What a later command needs to know about a run. The rest of the file is for people and their tools.
@@ -25,7 +25,7 @@ pub struct Record {
     pub profile: Option<Profile>,
     pub experiment: Value,
     pub tasks: BTreeMap<String, SourceRecord>,
-    /// BLAKE3 hashes of the tensors in `model.name` and `model.adapter`, by that key.
+    /// BLAKE3 hashes of the tensors in `model.name`, `model.adapter` and `teacher.name`, by that key.
     pub fingerprints: BTreeMap<String, String>,
     /// `None` for a run of the first release, which did not record them.
     pub scripts: Option<Scripts>,
@@ -46,6 +46,10 @@ fn in_the_first_release() -> bool {
 }
 
 impl Record {
+    pub fn phases(&self) -> Phases {
+        self.details.get("phases").and_then(|phases| Phases::deserialize(phases).ok()).unwrap_or_default()
+    }
+
     /// The model's kinds of linear layer. The first release's models all had the usual ones.
     pub fn projections(&self) -> Vec<Projection> {
         let recorded =
@@ -81,12 +85,14 @@ impl Plan {
             hash.update(bytemuck::cast_slice(&example.prompt))
                 .update(bytemuck::cast_slice(&example.labelled.completion));
         }
+        for (teacher, example) in self.teacher.iter().cycle().zip(&self.training_examples) {
+            hash.update(bytemuck::cast_slice(&teacher.examples[&example.task.id].prompt));
+        }
         hash.finalize().to_string()
     }
 
     /// The parts that are known before anything is loaded or started.
     pub fn record(&self) -> Result<Record> {
-        let phases = self.phases.iter().map(|phase| json!({"phase": phase.phase(), "steps": phase.steps}));
         let suites = self
             .suites
             .iter()
@@ -109,7 +115,7 @@ impl Plan {
                 "shape": self.model.blueprint.config(),
                 "projections": self.model.blueprint.architecture.projections(),
             },
-            "phases": Vec::from_iter(phases),
+            "phases": self.phase_lengths(),
             "steps": self.total_steps(),
             "stages": self.stages,
             "suites": serde_json::Map::from_iter(suites),

@@ -21,11 +21,8 @@ pub fn open_run(files: &RunFiles, overrides: &Overrides) -> Result<(Loaded, Reco
         for (_, path) in experiment.paths_mut().into_iter().filter(|(key, _)| is_recorded(key)) {
             *path = follow(path, then, &now);
         }
-        if let Some(model) = &mut experiment.model {
-            let names = [("model.name", Some(&mut model.name)), ("model.adapter", model.adapter.as_mut())];
-            for name in names.into_iter().filter(|(key, _)| is_recorded(key)).filter_map(|(_, name)| name) {
-                *name = follow(Path::new(name), then, &now).to_string_lossy().into_owned();
-            }
+        for (_, name) in experiment.weights_mut().into_iter().filter(|(key, _)| is_recorded(key)) {
+            *name = follow(Path::new(name), then, &now).to_string_lossy().into_owned();
         }
     }
     Ok((loaded, record))
@@ -43,6 +40,10 @@ pub fn keep_choices(loaded: &mut Loaded, record: &Record) {
         {
             dataset.revision = then["revision"].as_str().map(str::to_owned);
         }
+    }
+    let then = &record.experiment["teacher"];
+    if let Some(teacher) = loaded.experiment.teacher.as_mut().filter(|teacher| then["name"] == teacher.name) {
+        teacher.revision = teacher.revision.take().or(then["revision"].as_str().map(str::to_owned));
     }
     let then = serde_json::from_value::<config::Model>(record.experiment["model"].clone()).ok();
     let Some((model, then)) = loaded.experiment.model.as_mut().zip(then) else { return };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::Checked;
-use crate::config::{Experiment, Grpo, Loaded, Origins, Split, Suite};
+use crate::config::{Experiment, Loaded, Origins, Sampling, Split, Suite};
 use crate::data::map_in_order;
 use crate::engine::Decoding;
 use crate::error::Refusal;
@@ -32,7 +32,7 @@ pub fn resolve(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet)
     if experiment.eval.suites.is_empty() && tasks.tasks.iter().any(|task| task.held_out) {
         experiment.eval.suites.insert("holdout".into(), Suite::default());
     }
-    let Grpo { min_completion_length, max_completion_length, .. } = experiment.grpo.clone().unwrap_or_default();
+    let Sampling { min_completion_length, max_completion_length, .. } = experiment.last_sampling().unwrap_or_default();
     let mut members = Members::new();
     for (name, suite) in &mut experiment.eval.suites {
         let (key, max) =

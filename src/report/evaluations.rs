@@ -52,7 +52,8 @@ pub fn read(files: &RunFiles) -> Result<Episodes, Refusal> {
     for episode in Rows::<LoggedEpisode>::of(&files.episodes()) {
         let episode = episode?;
         let Some(name) = episode.suite.clone().filter(|_| episode.phase == Phase::Eval) else {
-            cause(&episode).into_iter().for_each(|cause| *all.training_causes.entry(cause).or_default() += 1);
+            let cause = cause(&episode).filter(|_| episode.phase == Phase::Grpo);
+            cause.into_iter().for_each(|cause| *all.training_causes.entry(cause).or_default() += 1);
             continue;
         };
         let suite = all.suites.entry(name).or_default();

@@ -68,24 +68,21 @@ pub fn result_rows(summary: &Summary) -> Vec<Vec<String>> {
     for (name, suite) in &summary.suites {
         let step = |result: &Option<SuiteResult>| result.as_ref().map(|result| result.step);
         let is_trained = step(&suite.r#final) != Some(0);
-        let moments = [
-            ("before", &suite.baseline, is_trained),
-            ("after SFT", &suite.after_sft, true),
-            ("best", &suite.best, step(&suite.best) != step(&suite.r#final) && step(&suite.best) != Some(0)),
-            (if is_trained { "after" } else { "as given" }, &suite.r#final, true),
-        ];
-        for (moment, result) in
-            moments.into_iter().filter_map(|(moment, result, shown)| Some((moment, result.as_ref().filter(|_| shown)?)))
-        {
+        let is_best_apart = step(&suite.best) != step(&suite.r#final) && step(&suite.best) != Some(0);
+        let before = suite.baseline.iter().filter(|_| is_trained).map(|result| ("before".to_owned(), result));
+        let between =
+            suite.between_phases().into_iter().map(|(phase, result)| (format!("after {}", phase.in_words()), result));
+        let best = suite.best.iter().filter(|_| is_best_apart).map(|result| ("best".to_owned(), result));
+        let last =
+            suite.r#final.iter().map(|result| (if is_trained { "after" } else { "as given" }.to_owned(), result));
+        for (moment, result) in before.chain(between).chain(best).chain(last) {
             let (suite, cut_off) =
                 (format!("{name} ({})", suite.tasks_label()), format!("{:.0}%", 100.0 * result.clipped_ratio));
             let interval =
                 result.tally.solve_rate_interval.map(|[low, high]| format!("{:.0}-{:.0}%", 100.0 * low, 100.0 * high));
             let figures =
                 [solved(&result.tally), interval.unwrap_or_default(), number(result.tally.mean_reward), cut_off];
-            rows.push(
-                [&[suite, moment.into(), result.step.to_string()][..], &figures, &[others(result).join(", ")]].concat(),
-            );
+            rows.push([&[suite, moment, result.step.to_string()][..], &figures, &[others(result).join(", ")]].concat());
         }
     }
     if !rows.is_empty() {

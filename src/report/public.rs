@@ -16,6 +16,8 @@ const TEXTS: &[&str] = &[
     "model.kernels",
     "model.quantization",
     "lora.target_modules",
+    "teacher.revision",
+    "teacher.quantization",
     "tasks.*.type",
     "tasks.*.id_field",
     "tasks.*.holdout_by",
@@ -26,7 +28,10 @@ const TEXTS: &[&str] = &[
     "env.transport",
     "reward.terms.*.type",
     "check.before_run",
+    "phases",
     "sft.*",
+    "rft.*",
+    "distill.*",
     "grpo.*",
     "curriculum.by",
     "curriculum.stages.*.advance.metric",
@@ -38,8 +43,15 @@ const TEXTS: &[&str] = &[
 ];
 
 /// These go out without their folders.
-const NAMES: [&str; 6] =
-    ["model.name", "model.adapter", "tasks.*.path", "env.grader", "env.checker", "reward.terms.*.function"];
+const NAMES: [&str; 7] = [
+    "model.name",
+    "model.adapter",
+    "teacher.name",
+    "tasks.*.path",
+    "env.grader",
+    "env.checker",
+    "reward.terms.*.function",
+];
 
 /// A name on the hub as it is, and the last part of a local path.
 pub fn without_folders(name: &str) -> &str {

@@ -12,7 +12,7 @@ use crate::config::{Experiment, leaves};
 use crate::data::{excerpt, unquoted};
 use crate::error::Refusal;
 use crate::plan::{Record, gigabytes};
-use crate::store::{LoggedMetrics, Phase, Rows, RunFiles, Status, Summary, write_file};
+use crate::store::{LoggedMetrics, Phase, Phases, Rows, RunFiles, Status, Summary, write_file};
 
 const MAX_SETTING_CHARS: usize = 2000;
 const MOST_ROWS: usize = 60;
@@ -30,12 +30,14 @@ pub fn status_in_words(summary: &Summary, files: &RunFiles) -> &'static str {
 }
 
 /// The training metrics that get a chart of their own, each with its title.
-pub fn curves() -> [(&'static str, Phase, &'static str); 4] {
+pub fn curves() -> [(&'static str, Phase, &'static str); 6] {
     [
         ("KL to the reference", Phase::Grpo, "kl"),
         ("Completion length in tokens", Phase::Grpo, "completions/mean_length"),
         ("Entropy", Phase::Grpo, "entropy"),
         ("Supervised loss", Phase::Sft, "loss"),
+        ("Share solved in rejection fine-tuning", Phase::Rft, "solve_rate"),
+        ("KL to the teacher", Phase::Distill, "loss"),
     ]
 }
 
@@ -49,7 +51,7 @@ pub struct RunView {
     pub summary: Summary,
     pub record: Record,
     pub rows: Vec<LoggedMetrics>,
-    sft_steps: usize,
+    pub(super) phases: Phases,
 }
 
 impl RunView {
@@ -60,8 +62,8 @@ impl RunView {
 
     fn with_summary(files: RunFiles, summary: Summary) -> Result<Self, Refusal> {
         let rows: Vec<LoggedMetrics> = Rows::of(&files.metrics()).collect::<Result<_, _>>()?;
-        let sft_steps = rows.iter().rfind(|row| row.phase == Phase::Sft).map_or(0, |row| row.step);
-        Ok(Self { record: RunFiles::read(&files.plan())?, files, summary, rows, sft_steps })
+        let record: Record = RunFiles::read(&files.plan())?;
+        Ok(Self { phases: record.phases(), record, files, summary, rows })
     }
 
     pub fn planned_steps(&self) -> Option<usize> {
@@ -90,18 +92,16 @@ impl RunView {
         let ends = ["low", "high"].map(|end| format!("{name}_{end}"));
         let point = |row: &LoggedMetrics| {
             let interval = row.metrics.get(&ends[0]).zip(row.metrics.get(&ends[1]));
-            Some(Point(row.updates(self.sft_steps), row.metrics.get(name)?, interval.map(Into::into)))
+            Some(Point(row.updates(&self.phases), row.metrics.get(name)?, interval.map(Into::into)))
         };
         self.rows.iter().filter(|row| row.phase == phase && row.suite.as_deref() == suite).filter_map(point).collect()
     }
 
     /// Where each phase and stage begins. A run that has only one has no marks.
     fn marks(&self) -> Vec<(usize, String)> {
-        let name = |row: &LoggedMetrics| {
-            row.stage.clone().unwrap_or_else(|| crate::config::spelling(&row.phase).to_uppercase())
-        };
+        let name = |row: &LoggedMetrics| row.stage.clone().unwrap_or_else(|| row.phase.in_words().to_owned());
         let trained = self.rows.iter().filter(|row| row.phase != Phase::Eval);
-        let mut marks = Vec::from_iter(trained.map(|row| (row.updates(self.sft_steps).saturating_sub(1), name(row))));
+        let mut marks = Vec::from_iter(trained.map(|row| (row.updates(&self.phases).saturating_sub(1), name(row))));
         marks.dedup_by(|(_, later), (_, earlier)| later == earlier);
         if marks.len() > 1 { marks } else { Vec::new() }
     }

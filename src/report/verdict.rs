@@ -53,11 +53,13 @@ impl Verdict {
         let so_far = if view.summary.status.is_finished() { String::new() } else { format!(" by step {step}") };
         let (before, after) = (level(whole.before), level(whole.after));
         let mut text = format!("{opening} went from {before} to {after}{so_far}: {}.", in_words(&whole, by_solving));
-        if let Some(middle) = suite.after_sft.as_ref().map(|result| result.step).filter(|middle| *middle < step) {
-            for (phase, steps) in [("SFT", [0, middle]), ("GRPO", [middle, step])] {
-                let change = evaluations.change(steps, by_solving);
-                text.extend(change.map(|change| format!(" {phase} gave {}.", in_words(&change, by_solving))));
-            }
+        let spans = view.phases.0.iter().map(|length| (length.phase, view.phases.start(length.phase), length.steps));
+        let begun = Vec::from_iter(spans.filter(|(_, start, _)| *start < step));
+        for (phase, start, steps) in begun.iter().filter(|_| begun.len() > 1) {
+            let change = evaluations.change([*start, step.min(start + steps)], by_solving);
+            let mut name = phase.in_words().to_owned();
+            name[..1].make_ascii_uppercase();
+            text.extend(change.map(|change| format!(" {name} gave {}.", in_words(&change, by_solving))));
         }
         self.results.push(text);
     }

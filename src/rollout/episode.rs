@@ -1,5 +1,6 @@
 //! An episode, and its row in `episodes.jsonl`.
 
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -34,6 +35,7 @@ pub struct Episode {
     /// `None` while it goes on.
     pub stop: Option<Stop>,
     pub reward: Option<f64>,
+    /// In GRPO, `None` keeps the episode out of the step. In rejection fine-tuning, 1 is accepted and 0 is not.
     pub advantage: Option<f64>,
 }
 
@@ -136,6 +138,19 @@ impl Episode {
     /// Every turn, with the feedback between them.
     pub fn after_prompt(&self) -> Vec<u32> {
         self.transcript(self.turns.len()).split_off(self.example.prompt.len())
+    }
+
+    /// For each of those tokens, whether the model wrote it. Turns that were cut off count only if that is asked for.
+    pub fn loss_mask(&self, with_cut_off: bool) -> Vec<bool> {
+        let turns = self.turns.iter().flat_map(|Turn { completion, feedback_tokens, .. }| {
+            let own = repeat_n(completion.stopped || with_cut_off, completion.tokens.len());
+            own.chain(repeat_n(false, feedback_tokens.len()))
+        });
+        turns.collect()
+    }
+
+    pub fn drop_saved(&mut self) {
+        self.turns.iter_mut().for_each(|turn| turn.completion.saved = Vec::new());
     }
 
     /// The rollout's activations for the whole transcript, if they were saved.

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Metrics, Phase};
+use super::{Metrics, Phase, Phases};
 use crate::error::{Refusal, refusal};
 
 /// A row of `metrics.jsonl`.
@@ -25,9 +25,9 @@ pub struct LoggedMetrics {
 }
 
 impl LoggedMetrics {
-    /// The updates made in the whole run, if `sft_steps` of them come before GRPO.
-    pub fn updates(&self, sft_steps: usize) -> usize {
-        self.step + if self.phase == Phase::Grpo { sft_steps } else { 0 }
+    /// The updates made in the whole run.
+    pub fn updates(&self, phases: &Phases) -> usize {
+        self.step + phases.start(self.phase)
     }
 }
 

@@ -7,14 +7,57 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::config::Split;
+use crate::config::{PhaseName, Split};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     Sft,
+    Rft,
+    Distill,
     Grpo,
     Eval,
+}
+
+impl Phase {
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::Sft => "SFT",
+            Self::Rft => "RFT",
+            Self::Distill => "distillation",
+            Self::Grpo => "GRPO",
+            Self::Eval => "evaluation",
+        }
+    }
+}
+
+impl From<PhaseName> for Phase {
+    fn from(name: PhaseName) -> Self {
+        match name {
+            PhaseName::Sft => Self::Sft,
+            PhaseName::Rft => Self::Rft,
+            PhaseName::Distill => Self::Distill,
+            PhaseName::Grpo => Self::Grpo,
+        }
+    }
+}
+
+/// A run's training phases in order, as `plan.json` lists them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Phases(pub Vec<PhaseLength>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PhaseLength {
+    pub phase: Phase,
+    pub steps: usize,
+}
+
+impl Phases {
+    /// The updates that a row of this phase does not count in its `step`. An evaluation counts them all.
+    pub fn start(&self, phase: Phase) -> usize {
+        let earlier = self.0.iter().position(|length| length.phase == phase).unwrap_or(0);
+        self.0[..earlier].iter().map(|length| length.steps).sum()
+    }
 }
 
 /// Where in the run a row of a log belongs.
@@ -104,8 +147,14 @@ pub struct SuiteSummary {
     pub split: Split,
     /// Before any update.
     pub baseline: Option<SuiteResult>,
-    /// Between the supervised warm start and GRPO.
+    /// After SFT, if another phase follows it.
     pub after_sft: Option<SuiteResult>,
+    /// After rejection fine-tuning, if another phase follows it.
+    pub after_rft: Option<SuiteResult>,
+    /// After distillation, if another phase follows it.
+    pub after_distill: Option<SuiteResult>,
+    /// After GRPO, if another phase follows it.
+    pub after_grpo: Option<SuiteResult>,
     /// For the weights in `best/`: the first evaluation with the highest `eval.metric`, the baseline included.
     pub best: Option<SuiteResult>,
     /// For the weights in `final/`.
@@ -113,6 +162,28 @@ pub struct SuiteSummary {
 }
 
 impl SuiteSummary {
+    pub fn after_mut(&mut self, phase: PhaseName) -> &mut Option<SuiteResult> {
+        match phase {
+            PhaseName::Sft => &mut self.after_sft,
+            PhaseName::Rft => &mut self.after_rft,
+            PhaseName::Distill => &mut self.after_distill,
+            PhaseName::Grpo => &mut self.after_grpo,
+        }
+    }
+
+    /// The results between two phases, each with the phase that it follows, in the run's order.
+    pub fn between_phases(&self) -> Vec<(Phase, &SuiteResult)> {
+        let all = [
+            (Phase::Sft, &self.after_sft),
+            (Phase::Rft, &self.after_rft),
+            (Phase::Distill, &self.after_distill),
+            (Phase::Grpo, &self.after_grpo),
+        ];
+        let mut results = Vec::from_iter(all.into_iter().filter_map(|(phase, result)| Some((phase, result.as_ref()?))));
+        results.sort_by_key(|(_, result)| result.step);
+        results
+    }
+
     /// What to call the tasks, so that no report passes training tasks off as held out.
     pub fn tasks_label(&self) -> &'static str {
         match self.split {

@@ -32,8 +32,8 @@ pub struct Planned {
     /// It takes the first GPU that it is shown.
     pub is_on_gpu: bool,
     pub pushes: bool,
-    /// The name and the revision.
-    pub model: (String, Option<String>),
+    /// The name and the revision of the model, and of any teacher.
+    pub models: Vec<(String, Option<String>)>,
     pub requirements: Vec<String>,
     /// An experiment file that stands alone.
     pub experiment: String,
@@ -99,7 +99,10 @@ impl Planner {
             is_on_gpu: resolved.device == Device::Cuda(0),
             pushes: experiment.export.push.is_some(),
             requirements: experiment.sandbox.requirements,
-            model: (model.name, model.revision),
+            models: [(model.name, model.revision)]
+                .into_iter()
+                .chain(experiment.teacher.map(|teacher| (teacher.name, teacher.revision)))
+                .collect(),
             experiment: toml::to_string(&table)?,
         };
         Ok((planned, plan.warnings))
@@ -112,8 +115,7 @@ impl Planner {
         if let Environment::Command { program, .. } = &mut experiment.env {
             program.folder.clear();
         }
-        let names =
-            experiment.model.iter_mut().flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter));
+        let names = experiment.weights_mut().into_iter().map(|(_, name)| name);
         for name in names.filter(|name| name.starts_with('/')) {
             let mut known = self.weights.lock().expect("no holder panics");
             let hash = known.get(name).cloned().map_or_else(|| hash_model(Path::new(name)), Ok)?;
@@ -124,8 +126,7 @@ impl Planner {
 
     fn identify_by_paths(&self, mut experiment: Experiment, plan: &Plan) -> Result<String> {
         experiment.paths_mut().into_iter().for_each(|(_, path)| *path = self.relative(path));
-        let names =
-            experiment.model.iter_mut().flat_map(|model| std::iter::once(&mut model.name).chain(&mut model.adapter));
+        let names = experiment.weights_mut().into_iter().map(|(_, name)| name);
         names.for_each(|name| *name = self.relative(Path::new(name)).to_string_lossy().into_owned());
         if experiment.check.before_run == BeforeRun::Off {
             experiment.check.before_run = BeforeRun::default();

@@ -149,7 +149,7 @@ impl Sweep {
 
     /// Downloads the weights and installs the requirements, which a compute node may not be able to. Then writes each cell's experiment file.
     fn prepare(&self, cells: &[&Planned], progress: &Progress) -> Result<Vec<Slot>> {
-        for (name, revision) in BTreeSet::from_iter(cells.iter().map(|cell| &cell.model)) {
+        for (name, revision) in BTreeSet::from_iter(cells.iter().flat_map(|cell| &cell.models)) {
             TensorFiles::of_model(&Repository::open(name, revision.as_deref(), "config.json", progress)?)?;
         }
         for requirements in

@@ -116,16 +116,16 @@ impl Prompter {
                 whole => Ok(whole),
             };
         };
-        Ok(match (self.render(task)?, completion) {
-            (Text::Raw(prompt), Part::Text(reply)) => Text::Raw(prompt + &escape(&reply)),
+        match (self.render(task)?, completion) {
+            (prompt, Part::Text(reply)) => Ok(prompt.with_reply(&reply, escape)),
             (Text::Raw(_), Part::Messages(_)) => {
-                return Err(template.refuse(&task.scope(), "it gives messages, but `prompt.text` is raw text"));
+                Err(template.refuse(&task.scope(), "it gives messages, but `prompt.text` is raw text"))
             }
-            (Text::Chat(mut chat), completion) => {
-                chat.messages.extend(completion.into_messages(Role::Assistant));
-                Text::Chat(chat)
+            (Text::Chat(mut chat), Part::Messages(messages)) => {
+                chat.messages.extend(messages);
+                Ok(Text::Chat(chat))
             }
-        })
+        }
     }
 
     fn as_written(&self, task: &Task) -> Result<Text, Refusal> {

@@ -20,7 +20,7 @@ use serde_json::Value;
 
 use crate::config::{Experiment, Tracker, leaves, spelling};
 use crate::error::Refusal;
-use crate::store::{Claim, LoggedMetrics, Rows, RunDir, RunFiles, Status};
+use crate::store::{Claim, LoggedMetrics, Phases, Rows, RunDir, RunFiles, Status};
 
 const POLL: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -47,7 +47,7 @@ struct About {
     run_name: String,
     /// By dotted key.
     settings: BTreeMap<String, Value>,
-    sft_steps: usize,
+    phases: Phases,
 }
 
 impl About {
@@ -73,10 +73,10 @@ struct Row {
 }
 
 impl Row {
-    fn new(logged: &LoggedMetrics, sft_steps: usize) -> Self {
+    fn new(logged: &LoggedMetrics, phases: &Phases) -> Self {
         let prefix =
             spelling(&logged.phase) + &logged.suite.as_ref().map_or(String::new(), |suite| format!("/{suite}"));
-        let (updates, figures) = (logged.updates(sft_steps), logged.metrics.0.iter());
+        let (updates, figures) = (logged.updates(phases), logged.metrics.0.iter());
         let values =
             Vec::from_iter(figures.filter_map(|(name, value)| Some((format!("{prefix}/{name}"), value.as_f64()?))));
         let is_time = |name: &str| name.ends_with("_time") || name.contains("/time/");
@@ -108,7 +108,7 @@ pub struct Trackers {
 }
 
 impl Trackers {
-    pub fn start(experiment: &Experiment, RunDir { files, claim, .. }: &RunDir, sft_steps: usize) -> Self {
+    pub fn start(experiment: &Experiment, RunDir { files, claim, .. }: &RunDir, phases: &Phases) -> Self {
         let (warn, warnings) = mpsc::channel();
         let start = |&tracker: &Tracker| {
             let settings = crate::report::public::settings(experiment);
@@ -122,7 +122,7 @@ impl Trackers {
                     .or_else(|| variable("WANDB_NAME").filter(|_| tracker == Tracker::Wandb))
                     .unwrap_or_else(|| folder.file_name().unwrap_or_default().to_string_lossy().into_owned()),
                 settings: leaves(&settings).into_iter().map(|(key, value)| (key, value.clone())).collect(),
-                sft_steps,
+                phases: phases.clone(),
             };
             let ((end, ending), warn) = (mpsc::channel(), warn.clone());
             (tracker, end, thread::spawn(move || Follower::new(tracker, about).follow(&ending, &warn)))
@@ -236,8 +236,7 @@ impl Follower {
             }
         };
         for logged in self.log.by_ref() {
-            self.unsent
-                .extend(Some(Row::new(&logged?, self.about.sft_steps)).filter(|row| !self.sent.contains(&row.id)));
+            self.unsent.extend(Some(Row::new(&logged?, &self.about.phases)).filter(|row| !self.sent.contains(&row.id)));
         }
         while !self.unsent.is_empty() {
             let count = self.unsent.len().min(BATCH_ROWS);

@@ -1,15 +1,21 @@
-//! One training phase, a step at a time: draw tasks, get a gradient from SFT or GRPO, and update the weights.
+//! One training phase, a step at a time: draw tasks, get a gradient by the phase's method, and update the weights.
 //!
 //! A step changes nothing until its update, which cannot be interrupted. So an interrupted step can
 //! be dropped, and a resume repeats it exactly.
 
+mod distill;
+mod draws;
+mod figures;
 mod grpo;
+mod logprob_check;
 mod monitor;
 mod optimizer;
+mod rft;
 mod scale;
 mod schedule;
 mod sft;
 mod step;
+mod teacher;
 
 use std::cell::Cell;
 use std::path::Path;
@@ -19,15 +25,18 @@ use anyhow::{Result, ensure};
 use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
-pub use self::monitor::{CheatMonitor, LearningMonitor, unrewarded};
+use self::draws::{DrawHistory, Draws};
+pub use self::grpo::has_signal;
+pub use self::monitor::{CheatMonitor, LearningMonitor, idle_step, unrewarded};
 use self::optimizer::AdamW;
 use self::scale::LossScale;
-use self::step::Step;
-use crate::config::spelling;
+use self::step::{Gradient, Step};
+pub use self::teacher::Teacher;
+use crate::config::{Method, TaskSampling, spelling};
 use crate::kernels::Precision;
 use crate::math::seed::Seed;
 use crate::model::{Decoder, Params, Policy, TensorFiles, write_tensors};
-use crate::plan::{Method, PhasePlan, Plan};
+use crate::plan::{PhasePlan, Plan};
 use crate::rollout::{Episode, Rollouts};
 use crate::store::Metrics;
 use crate::task::{Cursor, Order};
@@ -43,6 +52,8 @@ pub struct Carried {
     batch: Option<grpo::RolloutBatch>,
     /// The curriculum stage of the last step.
     pub cursor: Cursor,
+    #[serde(default)]
+    draws: DrawHistory,
     /// Present once a step has been made in f16.
     loss_scale: Option<LossScale>,
 }
@@ -56,6 +67,8 @@ pub struct Trainer<'a> {
     optimizer: AdamW<'a>,
     /// The weights as GRPO began. Empty if that is the bare model, or if there is no KL.
     reference: Params,
+    /// The peak.
+    pub learning_rate: f64,
 }
 
 impl<'a> Trainer<'a> {
@@ -80,6 +93,7 @@ impl<'a> Trainer<'a> {
             order: None,
             optimizer: AdamW::new(phase.training(), layout, saved, device)?,
             reference,
+            learning_rate: phase.method.learning_rate(),
         })
     }
 
@@ -105,8 +119,8 @@ impl<'a> Trainer<'a> {
         }
     }
 
-    /// The indices of the examples for the step after `done` updates.
-    fn draw(&mut self, cursor: &Cursor, done: usize) -> Vec<usize> {
+    /// Where the step after `done` updates takes its tasks from.
+    fn draws<'d>(&'d mut self, cursor: &Cursor, done: usize, history: &'d DrawHistory) -> Draws<'d> {
         let (plan, phase, seed) = (self.plan, self.phase, self.seed.of("order"));
         self.order.take_if(|(index, _)| *index != cursor.index);
         let (_, order) = self.order.get_or_insert_with(|| {
@@ -117,70 +131,106 @@ impl<'a> Trainer<'a> {
                 repeats.iter().zip(weights).filter(|(_, weight)| **weight > 0.0).map(|(repeat, _)| *repeat as usize);
             (cursor.index, Order::new(weights, pool.sum(), phase.training().shuffle_dataset.then_some(seed)))
         });
-        let first = (done - cursor.since) / phase.iterations() * phase.prompts_per_step();
-        (first..first + phase.prompts_per_step()).map(|draw| order.task(draw)).collect()
+        let (place, history) = match &phase.method {
+            Method::Grpo(grpo) => (
+                (done - cursor.since) / grpo.num_iterations * grpo.prompts_per_step + history.extra
+                    - history.extra_before_stage,
+                (grpo.task_sampling == TaskSampling::BySolveRate).then_some((history, grpo.num_generations)),
+            ),
+            _ => (done * phase.prompts_per_step(), None),
+        };
+        Draws { examples: &plan.training_examples, order, place, seed: self.seed.at(done + 1), taken: 0, history }
+    }
+
+    /// The step's gradient, and how many places in the order it used beyond `prompts_per_step`.
+    fn gradient(
+        &mut self,
+        step: &Step,
+        rollouts: Rollouts,
+        teacher: Option<Teacher>,
+        carried: &Carried,
+    ) -> Result<(Gradient, usize)> {
+        let (phase, reference) = (self.phase, Params(self.reference.0.clone()));
+        let teacher = teacher.filter(|_| phase.method.teaching().is_some());
+        let (mut draws, count) =
+            (self.draws(&carried.cursor, step.number - 1, &carried.draws), phase.prompts_per_step());
+        let planned_end = draws.place + count;
+        let gradient = match &phase.method {
+            Method::Sft(_) => {
+                let texts = draws.take(count).into_iter().map(|(example, seed)| (&*example.labelled, seed));
+                sft::gradient(step, &Vec::from_iter(texts))
+            }
+            Method::Rft(settings) => rft::gradient(step, settings, &draws.take(count), rollouts, teacher),
+            Method::Distill(_) => {
+                distill::gradient(step, &draws.take(count), rollouts, teacher.expect("the plan has one"))
+            }
+            Method::Grpo(settings) => {
+                grpo::gradient(step, settings, &mut draws, rollouts, &reference, carried.batch.as_ref())
+            }
+        }?;
+        ensure!(gradient.loss.is_none_or(|loss| (loss as f32).is_finite()), "the loss is not finite");
+        Ok((gradient, draws.place.saturating_sub(planned_end)))
     }
 
     /// Makes step `number`, counted from 1. Returns its metrics, and its episodes unless it replayed earlier ones.
     pub fn step(
         &mut self,
         number: usize,
-        decoder: &Decoder,
+        (decoder, teacher): (&Decoder, Option<Teacher>),
         rollouts: Rollouts,
         params: &mut Params,
         carried: &mut Carried,
     ) -> Result<(Metrics, Vec<Episode>)> {
-        let (started, phase, seed) = (Instant::now(), self.phase, self.seed.at(number));
-        let (plan, mut cursor) = (self.plan, self.cursor(carried, number - 1));
-        let drawn =
-            Vec::from_iter(self.draw(&cursor, number - 1).into_iter().map(|index| &plan.training_examples[index]));
+        let (started, plan, phase) = (Instant::now(), self.plan, self.phase);
+        let mut next = Carried { cursor: self.cursor(carried, number - 1), ..carried.clone() };
+        if next.cursor.index != carried.cursor.index {
+            next.draws.extra_before_stage = next.draws.extra;
+        }
         let is_f16 = plan.model.compute.precision == Precision::F16;
         let step = Step {
             number,
-            seed,
+            seed: self.seed.at(number),
             policy: Policy { decoder, params },
-            examples: drawn.iter().enumerate().map(|(slot, example)| (*example, seed.at(slot))).collect(),
             phase,
             checkpointing: plan.checkpointing,
             backoff: rollouts.backoff,
             loss_scale: Cell::new(is_f16.then(|| carried.loss_scale.unwrap_or_default())),
         };
-        let gradient = match &phase.method {
-            Method::Sft(_) => sft::gradient(&step)?,
-            Method::Grpo(settings) => {
-                grpo::gradient(&step, settings, rollouts, &self.reference, carried.batch.as_ref())?
-            }
-        };
-        ensure!((gradient.loss as f32).is_finite(), "the loss is not finite");
+        let (Gradient { grads, loss, metrics: mut own_metrics, episodes, tokens, batch }, extra_draws) =
+            self.gradient(&step, rollouts, teacher, &next)?;
 
         let (updating, loss_scale) = (Instant::now(), step.loss_scale.get());
         let factor = loss_scale.map_or(1.0, |scale| scale.factor);
-        let learning_rate = phase.learning_rate() * schedule::factor(phase.training(), number - 1, phase.steps);
-        let grad_norm =
-            self.optimizer.update(&*decoder.kernels, params, gradient.grads, factor, number, learning_rate)?;
-        cursor.observe(&plan.stages, |name| gradient.metrics.get(name).filter(|_| !gradient.episodes.is_empty()));
-        *carried =
-            Carried { num_tokens: carried.num_tokens + gradient.tokens, batch: gradient.batch, cursor, loss_scale };
+        let learning_rate = self.learning_rate * schedule::factor(phase.training(), number - 1, phase.steps);
+        let grad_norm = self.optimizer.update(&*decoder.kernels, params, grads, factor, number, learning_rate)?;
+        (next.num_tokens, next.batch, next.loss_scale) = (next.num_tokens + tokens, batch, loss_scale);
+        let mut epoch = plan.epoch(phase, number, 0);
+        if let Method::Grpo(settings) = &phase.method {
+            next.draws.extra += extra_draws;
+            epoch = plan.epoch(phase, number, next.draws.extra);
+            if settings.task_sampling == TaskSampling::BySolveRate {
+                next.draws.observe(&episodes);
+            }
+            next.cursor.observe(&plan.stages, |name| own_metrics.get(name).filter(|_| !episodes.is_empty()));
+            for (name, share) in figures::drawn_shares(plan, &next.cursor, &episodes) {
+                next.batch.iter_mut().for_each(|batch| batch.metrics.set(&name, share));
+                own_metrics.set(name, share);
+            }
+        }
+        *carried = next;
 
         let mut metrics = Metrics::default();
-        metrics.set("loss", gradient.loss);
+        metrics.set("loss", loss);
         metrics.set("grad_norm", grad_norm);
         metrics.set("learning_rate", learning_rate);
-        metrics.set("epoch", plan.epoch(phase, number));
+        metrics.set("epoch", epoch);
         metrics.set("num_tokens", carried.num_tokens);
         loss_scale.iter().for_each(|scale| metrics.set("loss_scale", scale.factor));
-        for (name, value) in gradient.metrics.0 {
+        for (name, value) in own_metrics.0 {
             metrics.0.entry(name).or_insert(value);
-        }
-        if let Some((stage, curriculum)) = plan.stage(phase, &carried.cursor).zip(plan.experiment().curriculum.as_ref())
-        {
-            for label in stage.mix.keys() {
-                let shares = drawn.iter().map(|example| (curriculum.label(&example.task) == *label).into());
-                metrics.set(format!("drawn/{label}"), crate::math::stats::mean(shares));
-            }
         }
         metrics.set("time/update", updating.elapsed().as_secs_f64());
         metrics.set("step_time", started.elapsed().as_secs_f64());
-        Ok((metrics, gradient.episodes))
+        Ok((metrics, episodes))
     }
 }

@@ -1,10 +1,11 @@
-//! Notices GRPO that runs without a fault and teaches nothing, or teaches cheating.
+//! Notices training that runs without a fault and teaches nothing, or teaches cheating.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Grpo;
+use super::grpo::KEPT_GROUPS;
+use crate::config::{Grpo, Method};
 use crate::math::stats::mean;
 use crate::rollout::Episode;
 use crate::store::Metrics;
@@ -30,7 +31,7 @@ impl LearningMonitor {
 
     pub fn warnings(&self, settings: &Grpo) -> Vec<String> {
         let [flat, cut_off] = [0, 1].map(|figure| mean(self.0.iter().map(|step| step[figure])).unwrap_or(0.0));
-        let may_stop = settings.min_completion_length < settings.max_completion_length;
+        let may_stop = settings.sampling.min_completion_length < settings.sampling.max_completion_length;
         let warnings = [
             (
                 flat == 1.0,
@@ -49,11 +50,28 @@ impl LearningMonitor {
                 format!(
                     "most completions are cut off at `grpo.max_completion_length` = {}. \
                 Raise it, or ask for shorter answers",
-                    settings.max_completion_length
+                    settings.sampling.max_completion_length
                 ),
             ),
         ];
         warnings.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning).collect()
+    }
+}
+
+/// A warning for a step that found less to train on than it was meant to.
+pub fn idle_step(method: &Method, metrics: &Metrics) -> Option<String> {
+    match method {
+        Method::Grpo(grpo) if metrics.get(KEPT_GROUPS)? < grpo.prompts_per_step as f64 => Some(format!(
+            "dynamic sampling did not find {} groups with signal for every step, and those steps train on fewer. \
+             `{KEPT_GROUPS}` counts them, and a higher `grpo.dynamic_sampling` draws more",
+            grpo.prompts_per_step
+        )),
+        Method::Rft(_) if metrics.get("accepted")? == 0.0 => Some(
+            "some steps of [rft] learn nothing, since no answer was solved and ended within \
+             `rft.max_completion_length`. `accepted` counts the answers of each"
+                .to_owned(),
+        ),
+        _ => None,
     }
 }
 

@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use super::step::{Gradient, Step};
 use crate::kernels::{TokenGrads, TokenStats};
-use crate::model::{Objective, PromptGroup, Reuse, Sequence};
+use crate::math::seed::Seed;
+use crate::model::{Labelled, Objective, PromptGroup, Reuse, Sequence};
 use crate::store::Metrics;
 
 struct CrossEntropy {
@@ -19,17 +20,22 @@ impl Objective for CrossEntropy {
     }
 }
 
-pub fn gradient(step: &Step) -> Result<Gradient> {
-    let labelled = Vec::from_iter(step.examples.iter().map(|(example, _)| &example.labelled));
-    let groups = Vec::from_iter(labelled.iter().zip(&step.examples).map(|(text, (_, seed))| PromptGroup {
-        prompt: &text.prompt,
-        completions: vec![Sequence { tokens: &text.completion, loss_mask: &text.loss_mask, saved: &[] }],
-        dropout: Some(seed.of("dropout")),
+/// Texts with one seed are of one group, and share their prompt if it is equal.
+pub fn gradient(step: &Step, texts: &[(&Labelled, Seed)]) -> Result<Gradient> {
+    let together = texts.chunk_by(|one, other| one.1.bits() == other.1.bits() && one.0.prompt == other.0.prompt);
+    let groups = Vec::from_iter(together.map(|texts| PromptGroup {
+        prompt: &texts[0].0.prompt,
+        completions: Vec::from_iter(texts.iter().map(|(text, _)| Sequence {
+            tokens: &text.completion,
+            loss_mask: &text.loss_mask,
+            saved: &[],
+        })),
+        dropout: Some(texts[0].1.of("dropout")),
     }));
-    let token_count = labelled.iter().flat_map(|text| &text.loss_mask).filter(|is_in| **is_in).count();
+    let token_count = texts.iter().flat_map(|(text, _)| &text.loss_mask).filter(|is_in| **is_in).count();
     let mut metrics = Metrics::default();
     let (grads, CrossEntropy { loss, .. }, _) =
         step.differentiate(&groups, Reuse::Nothing, || CrossEntropy { token_count, loss: 0.0 }, &mut metrics)?;
-    let tokens = labelled.iter().map(|text| text.prompt.len() + text.completion.len()).sum();
-    Ok(Gradient { grads, loss, metrics, episodes: Vec::new(), tokens, batch: None })
+    let tokens = texts.iter().map(|(text, _)| text.prompt.len() + text.completion.len()).sum();
+    Ok(Gradient { grads, loss: (token_count > 0).then_some(loss), metrics, episodes: Vec::new(), tokens, batch: None })
 }

@@ -1,4 +1,4 @@
-//! What SFT and GRPO get for one step, and what they give back.
+//! What each method gets for one step, and what it gives back.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -11,7 +11,7 @@ use crate::kernels::{TokenGrads, TokenStats};
 use crate::math::seed::Seed;
 use crate::model::{Grads, GroupStats, Objective, Policy, PromptGroup, Reuse, Scoring};
 use crate::plan::PhasePlan;
-use crate::rollout::{Episode, Example, OomBackoff};
+use crate::rollout::{Episode, Example, OomBackoff, Rollouts};
 use crate::store::Metrics;
 
 pub struct Step<'a> {
@@ -19,7 +19,6 @@ pub struct Step<'a> {
     pub number: usize,
     pub seed: Seed,
     pub policy: Policy<'a>,
-    pub examples: Vec<(&'a Example, Seed)>,
     pub phase: &'a PhasePlan,
     pub checkpointing: bool,
     pub backoff: &'a OomBackoff,
@@ -28,7 +27,8 @@ pub struct Step<'a> {
 
 pub struct Gradient {
     pub grads: Grads,
-    pub loss: f64,
+    /// `None` if there was nothing to train on.
+    pub loss: Option<f64>,
     pub metrics: Metrics,
     pub episodes: Vec<Episode>,
     /// Prompt and completion tokens that are new in this step.
@@ -52,6 +52,18 @@ impl<O: Objective> Objective for Scaled<O> {
 }
 
 impl Step<'_> {
+    /// Plays a group of episodes for each example, with the phase's decoding. Also returns the times.
+    pub fn play(
+        &self,
+        rollouts: Rollouts,
+        policy: Policy,
+        examples: &[(&Example, Seed)],
+        saves_activations: bool,
+    ) -> Result<(Vec<Episode>, Metrics)> {
+        let (decoding, max_turns) = self.phase.decoding().expect("the phase samples");
+        rollouts.play(policy, examples, decoding, max_turns, saves_activations)
+    }
+
     /// Runs passes through the model, again in smaller batches if the GPU runs out of memory.
     fn passes<T>(&self, reuse: Reuse, mut work: impl FnMut(Scoring) -> Result<T>) -> Result<T> {
         let most = self.phase.work;

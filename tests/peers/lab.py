@@ -38,6 +38,7 @@ def overrides(settings: Row) -> list[str]:
 
 class Lab:
     def __init__(self, folder: Path, arch: str = "llama", texts: list[str] = TEXTS, **config: object) -> None:
+        folder.mkdir(exist_ok=True)
         arguments = replay.parse_args([BINARY, "--arch", arch, "--config", json.dumps(config)])
         replay.build_inputs(folder, arguments)
         self.tasks = {f"t{index}": text for index, text in enumerate(texts)}

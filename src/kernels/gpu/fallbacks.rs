@@ -12,22 +12,22 @@ use crate::kernels::{Operation, Precision, check};
 const UNCHECKED: &str = "it has not been checked";
 
 impl GpuKernels {
-    /// Checks each operation for a model with these products and heads. Fails if what would take over is wrong too.
-    pub fn checked(self, precision: Precision, head_dim: usize) -> Result<Self> {
+    /// Checks each operation for models with these products and heads. Fails if what would take over is wrong too.
+    pub fn checked(self, precision: Precision, head_dims: &[usize]) -> Result<Self> {
+        let check = |operation| head_dims.iter().try_for_each(|head_dim| check(&self, operation, precision, *head_dim));
+        let unserved = head_dims.iter().find(|head_dim| !attention::takes(**head_dim));
         // A plain kernel is checked while the tuned one is out of its way.
         let tuned = Operation::ALL.into_iter().filter(|operation| operation.is_tuned());
         self.replaced().extend(tuned.map(|operation| (operation, UNCHECKED.into())));
         for operation in Operation::ALL {
             self.replaced().retain(|replaced, cause| *replaced != operation || cause != UNCHECKED);
-            let problem = match operation {
-                Operation::Attention if !attention::takes(head_dim) => {
-                    Some(format!("no kernel takes heads of {head_dim} values"))
-                }
-                _ => check(&self, operation, precision, head_dim).err().map(|error| error.to_string()),
+            let problem = match (operation, unserved) {
+                (Operation::Attention, Some(head_dim)) => Some(format!("no kernel takes heads of {head_dim} values")),
+                _ => check(operation).err().map(|error| error.to_string()),
             };
             if let Some(problem) = problem {
                 self.replaced().insert(operation, problem.clone());
-                if let Err(error) = check(&self, operation, precision, head_dim) {
+                if let Err(error) = check(operation) {
                     bail!("{operation:?} failed its check ({problem}), and so did {} ({error})", operation.stand_in())
                 }
             }

@@ -184,7 +184,7 @@ fn recurrent_states_fork_roll_back_and_pass_gradients_on() {
 #[test]
 fn sound_kernels_pass_the_check_at_start() {
     for (precision, head_dim) in PRECISIONS.into_iter().zip([16, 64, 256]) {
-        let gpu = GpuKernels::unchecked(Emulator::default()).unwrap().checked(precision, head_dim).unwrap();
+        let gpu = GpuKernels::unchecked(Emulator::default()).unwrap().checked(precision, &[head_dim]).unwrap();
         assert_eq!(gpu.fallbacks(), [].into());
     }
 }
@@ -210,9 +210,9 @@ fn a_faulty_gpu_kernel_is_found_and_gives_way() {
     for (kernel, expected) in faults {
         let gpu = GpuKernels::unchecked(Emulator { faulty: Some(kernel), ..Emulator::default() }).unwrap();
         // `checked` fails unless each operation is right in the end.
-        let fallbacks = gpu.checked(Precision::F16, 32).unwrap().fallbacks();
+        let fallbacks = gpu.checked(Precision::F16, &[32]).unwrap().fallbacks();
         assert_eq!(Vec::from_iter(fallbacks.into_keys()), expected, "{kernel}");
     }
-    let wide = GpuKernels::unchecked(Emulator::default()).unwrap().checked(Precision::F32, 260).unwrap().fallbacks();
+    let wide = GpuKernels::unchecked(Emulator::default()).unwrap().checked(Precision::F32, &[260]).unwrap().fallbacks();
     assert!(wide[&Attention].contains("heads of 260"));
 }

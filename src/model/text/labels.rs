@@ -73,7 +73,8 @@ impl Tokenizer {
         Labelled::new([prompt, &reply, &[self.end_of_reply(in_chat)?]].concat(), |at| at >= prompt.len())
     }
 
-    fn end_of_reply(&self, in_chat: bool) -> Result<u32> {
+    /// The stop token that the model is taught to end with.
+    pub fn end_of_reply(&self, in_chat: bool) -> Result<u32> {
         let stop = self.end_of_turn.filter(|_| in_chat).or(self.eos).or(self.stop_tokens.first().copied());
         Ok(stop.ok_or_else(|| refusal("the model has no stop token to end a completion with"))?)
     }

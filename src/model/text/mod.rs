@@ -169,6 +169,11 @@ impl Tokenizer {
         self.chat.as_ref().is_ok_and(|chat| chat.reads(name))
     }
 
+    /// Whether an id is the same text in both. Added tokens may differ.
+    pub fn has_vocabulary_of(&self, other: &Self) -> bool {
+        self.inner.get_vocab(false) == other.inner.get_vocab(false)
+    }
+
     pub fn vocabulary_size(&self) -> usize {
         self.inner.get_vocab_size(false)
     }

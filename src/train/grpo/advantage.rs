@@ -10,6 +10,11 @@ pub fn scored(rewards: &[Option<f64>]) -> Vec<f64> {
     rewards.iter().flatten().map(|&reward| f64::from(reward as f32)).collect()
 }
 
+/// Whether the group's rewards differ.
+pub fn has_signal(rewards: &[Option<f64>]) -> bool {
+    deviation(&scored(rewards)).is_some_and(|spread| spread > 0.0)
+}
+
 /// `rewards` lie group after group. An unscored episode is left out of the statistics and gets 0.
 pub fn advantages(rewards: &[Option<f64>], group_size: usize, scaling: Scaling) -> Vec<f64> {
     let batch_deviation = deviation(&scored(rewards));

@@ -1,13 +1,11 @@
 //! A step's episodes as the objective sees them: tokens, loss masks and advantages, never text. Checkpoints store it.
 
-use std::iter::repeat_n;
-
 use serde::{Deserialize, Serialize};
 
 use crate::config::Grpo;
 use crate::math::seed::Seed;
 use crate::model::{GroupStats, PromptGroup, Sequence};
-use crate::rollout::{Episode, Stop, Turn};
+use crate::rollout::Episode;
 use crate::store::Metrics;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -16,7 +14,7 @@ pub struct RolloutBatch {
     pub(super) groups: Vec<Group>,
     /// The tokens in all the loss masks. Those of completions that were left out still count.
     pub(super) token_count: usize,
-    pub(super) metrics: Metrics,
+    pub metrics: Metrics,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,20 +40,14 @@ pub(super) struct Sample {
     pub old: Vec<f32>,
 }
 
-fn loss_mask(episode: &Episode, settings: &Grpo) -> Vec<bool> {
-    let turns = episode.turns.iter().flat_map(|Turn { completion, feedback_tokens, .. }| {
-        let counts = episode.stop != Some(Stop::Error) && (completion.stopped || !settings.mask_truncated_completions);
-        repeat_n(counts, completion.tokens.len()).chain(repeat_n(false, feedback_tokens.len()))
-    });
-    turns.collect()
-}
-
 impl RolloutBatch {
     pub(super) fn select(episodes: &[Episode], settings: &Grpo, metrics: Metrics) -> Self {
         let all_count = settings.beta > 0.0 || settings.entropy_coef != 0.0 || settings.top_entropy_quantile < 1.0;
+        let loss_mask = |episode: &Episode| episode.loss_mask(!settings.mask_truncated_completions);
+        let in_the_step = episodes.iter().filter(|episode| episode.advantage.is_some());
         let sample = |(number, episode): (usize, &Episode)| {
             let advantage = episode.advantage.filter(|advantage| *advantage != 0.0 || all_count)?;
-            let loss_mask = Some(loss_mask(episode, settings)).filter(|mask| mask.contains(&true))?;
+            let loss_mask = Some(loss_mask(episode)).filter(|mask| mask.contains(&true))?;
             let tokens = episode.after_prompt();
             Some(Sample { episode: number, tokens, loss_mask, advantage, reference: Vec::new(), old: Vec::new() })
         };
@@ -65,7 +57,7 @@ impl RolloutBatch {
         });
         Self {
             groups: groups.filter(|group| !group.samples.is_empty()).collect(),
-            token_count: episodes.iter().flat_map(|episode| loss_mask(episode, settings)).map(usize::from).sum(),
+            token_count: in_the_step.flat_map(loss_mask).map(usize::from).sum(),
             metrics,
         }
     }

@@ -4,34 +4,38 @@
 
 mod advantage;
 mod batch;
-mod logprob_check;
 mod loss;
 mod objective;
-mod report;
 
 use std::time::Instant;
 
 use anyhow::Result;
 
+pub use self::advantage::{has_signal, scored};
 pub use self::batch::RolloutBatch;
 use self::objective::{EntropyMask, GrpoObjective};
+use super::draws::Draws;
 use super::step::{Gradient, Step};
+use super::{figures, logprob_check};
 use crate::config::Grpo;
-use crate::engine::Decoding;
 use crate::model::{Params, Policy, Reuse};
-use crate::rollout::{Episode, Rollouts, Stop, cheat_rates};
+use crate::rollout::{Episode, Rollouts, Stop};
 use crate::store::Metrics;
+
+/// The metric for the groups that dynamic sampling found signal in.
+pub const KEPT_GROUPS: &str = "groups/kept";
 
 pub fn gradient(
     step: &Step,
     settings: &Grpo,
+    draws: &mut Draws,
     rollouts: Rollouts,
     reference: &Params,
     replayed: Option<&RolloutBatch>,
 ) -> Result<Gradient> {
     let reuses = settings.reuse_activations == Some(true) && replayed.is_none();
     let (mut episodes, mut own_metrics) =
-        if replayed.is_some() { Default::default() } else { collect(step, settings, rollouts, reuses)? };
+        if replayed.is_some() { Default::default() } else { collect(step, settings, draws, rollouts, reuses)? };
     let mut batch = match replayed {
         Some(batch) => batch.clone(),
         None => select(step, settings, &episodes, rollouts, reference, &mut own_metrics)?,
@@ -44,42 +48,53 @@ pub fn gradient(
         step.differentiate(&groups, reuse, || GrpoObjective::new(&batch, settings, mask), &mut own_metrics)?;
     let loss = objective.report(&mut own_metrics)?;
     if replayed.is_none() {
-        let is_fresh = !reuses && !step.policy.decoder.has_dropout();
-        logprob_check::check(step, &episodes, is_fresh.then_some((&batch, &stats)), &mut own_metrics)?;
+        let fresh =
+            batch.samples().zip(stats.iter().flatten()).filter(|_| !reuses && !step.policy.decoder.has_dropout());
+        let fresh = fresh.map(|(sample, stats)| (&episodes[sample.episode], &sample.loss_mask[..], &stats[..]));
+        logprob_check::check(step, &episodes, fresh, &mut own_metrics)?;
         batch.fill(stats, |sample| &mut sample.old);
     }
 
-    episodes.iter_mut().flat_map(|episode| &mut episode.turns).for_each(|turn| turn.completion.saved = Vec::new());
+    episodes.iter_mut().for_each(Episode::drop_saved);
     let mut metrics = batch.metrics.clone();
     metrics.0.extend(own_metrics.0);
-    let tokens = episodes.iter().map(|episode| episode.transcript(episode.turns.len()).len()).sum();
     let batch = (!step.number.is_multiple_of(settings.num_iterations)).then_some(batch);
-    Ok(Gradient { grads, loss, metrics, episodes, tokens, batch })
+    Ok(Gradient { grads, loss: Some(loss), metrics, tokens: figures::token_count(&episodes), episodes, batch })
 }
 
-/// Plays a group of episodes for each of the step's examples, and gives them their advantages.
+/// Plays a group of episodes for each task drawn, and gives them their advantages. Under dynamic sampling, a group without
+/// signal gets none, and another task is drawn in its place.
 fn collect(
     step: &Step,
     settings: &Grpo,
+    draws: &mut Draws,
     rollouts: Rollouts,
     saves_activations: bool,
 ) -> Result<(Vec<Episode>, Metrics)> {
-    let decoding = Decoding {
-        group_size: settings.num_generations,
-        temperature: settings.temperature as f32,
-        top_k: settings.top_k,
-        top_p: settings.top_p,
-        min_p: settings.min_p as f32,
-        repetition_penalty: settings.repetition_penalty,
-        min_length: settings.min_completion_length,
-        max_length: settings.max_completion_length,
-    };
-    let (mut episodes, times) =
-        rollouts.play(step.policy, &step.examples, decoding, settings.max_turns, saves_activations)?;
-    let rewards: Vec<Option<f64>> = episodes.iter().map(|episode| episode.reward).collect();
-    let advantages = advantage::advantages(&rewards, settings.num_generations, settings.scale_rewards.scaling());
+    let (mut episodes, mut times, size) = (Vec::<Episode>::new(), Metrics::default(), settings.num_generations);
+    let (mut is_kept, mut missing) = (Vec::new(), settings.prompts_per_step);
+    for _ in 0..=settings.dynamic_sampling {
+        let (mut played, spent) = step.play(rollouts, step.policy, &draws.take(missing), saves_activations)?;
+        for name in spent.0.keys() {
+            times.set(name, [&times, &spent].iter().filter_map(|times| times.get(name)).sum::<f64>());
+        }
+        for group in played.chunks_mut(size) {
+            group.iter_mut().for_each(|episode| episode.group = is_kept.len());
+            let rewards = Vec::from_iter(group.iter().map(|episode| episode.reward));
+            let keeps = settings.dynamic_sampling == 0 || has_signal(&rewards);
+            group.iter_mut().filter(|_| !keeps).for_each(Episode::drop_saved);
+            missing -= usize::from(keeps);
+            is_kept.push(keeps);
+        }
+        episodes.extend(played);
+        if missing == 0 {
+            break;
+        }
+    }
+    let rewards = Vec::from_iter(episodes.iter().map(|episode| episode.reward.filter(|_| is_kept[episode.group])));
+    let advantages = advantage::advantages(&rewards, size, settings.scale_rewards.scaling());
     for (episode, advantage) in episodes.iter_mut().zip(advantages) {
-        episode.advantage = (episode.stop != Some(Stop::Error)).then_some(advantage);
+        episode.advantage = (is_kept[episode.group] && episode.stop != Some(Stop::Error)).then_some(advantage);
     }
     Ok((episodes, times))
 }
@@ -93,8 +108,12 @@ fn select(
     reference: &Params,
     times: &mut Metrics,
 ) -> Result<RolloutBatch> {
-    let mut batch = RolloutBatch::select(episodes, settings, report::describe(episodes, settings));
-    cheat_rates(episodes, rollouts.scorer).into_iter().for_each(|(name, rate)| batch.metrics.set(name, rate));
+    let mut batch = RolloutBatch::select(episodes, settings, figures::describe(episodes, step, rollouts.scorer));
+    if settings.dynamic_sampling > 0 {
+        let groups = episodes.chunks(settings.num_generations);
+        batch.metrics.set("groups/drawn", groups.len());
+        batch.metrics.set(KEPT_GROUPS, groups.filter(|group| group.iter().any(|one| one.advantage.is_some())).count());
+    }
     if settings.beta > 0.0 {
         let (started, reference) = (Instant::now(), Policy { params: reference, ..step.policy });
         let stats = step.token_stats(reference, &batch.groups(None, &[]), Reuse::Nothing)?;

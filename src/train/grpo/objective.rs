@@ -90,7 +90,7 @@ impl Objective for GrpoObjective<'_> {
         let divisor = match settings.loss_type {
             LossType::Dapo => by_token,
             LossType::Grpo => by_sequence,
-            LossType::DrGrpo => completions * settings.max_completion_length as f64,
+            LossType::DrGrpo => completions * settings.sampling.max_completion_length as f64,
         };
 
         let mut grads = vec![TokenGrads::default(); tokens.len()];

@@ -8,13 +8,12 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::RolloutBatch;
+use super::step::Step;
 use crate::kernels::{Precision, TokenStats};
 use crate::math::stats::mean;
-use crate::model::{GroupStats, PromptGroup, Reuse, Sequence};
+use crate::model::{PromptGroup, Reuse, Sequence};
 use crate::rollout::Episode;
 use crate::store::Metrics;
-use crate::train::step::Step;
 
 /// Every this many steps, from the first on, a recomputed sample is a whole episode with its prompt.
 const WHOLE_EVERY: usize = 16;
@@ -58,17 +57,15 @@ fn recompute(step: &Step, episodes: &[Episode]) -> Result<Vec<f64>> {
     Ok(gaps(episode, &loss_mask, &stats[0][0]).collect())
 }
 
-/// `trained` is the training pass's batch and figures, if that pass computed the sampling policy afresh.
-pub fn check(
+/// `fresh` has the loss masks and figures of the training pass, if that computed the sampling policy afresh.
+pub fn check<'a>(
     step: &Step,
     episodes: &[Episode],
-    trained: Option<(&RolloutBatch, &GroupStats)>,
+    fresh: impl Iterator<Item = (&'a Episode, &'a [bool], &'a [TokenStats])>,
     metrics: &mut Metrics,
 ) -> Result<()> {
-    let (started, samples) =
-        (Instant::now(), trained.into_iter().flat_map(|(batch, stats)| batch.samples().zip(stats.iter().flatten())));
-    let mut all =
-        Vec::from_iter(samples.flat_map(|(sample, stats)| gaps(&episodes[sample.episode], &sample.loss_mask, stats)));
+    let started = Instant::now();
+    let mut all = Vec::from_iter(fresh.flat_map(|(episode, loss_mask, stats)| gaps(episode, loss_mask, stats)));
     if all.is_empty() {
         all = recompute(step, episodes)?;
     }

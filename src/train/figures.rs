@@ -1,12 +1,33 @@
 //! The figures that describe a step's episodes, under TRL's names.
 
-use super::advantage::scored;
-use crate::config::Grpo;
+use super::grpo::{has_signal, scored};
+use super::step::Step;
 use crate::math::stats::{deviation, mean, mean_with_unscored};
-use crate::rollout::{Episode, Stop, can_be_solved};
+use crate::plan::Plan;
+use crate::reward::Scorer;
+use crate::rollout::{Episode, Stop, can_be_solved, cheat_rates};
 use crate::store::Metrics;
+use crate::task::Cursor;
 
-pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
+/// In prompts and completions.
+pub fn token_count(episodes: &[Episode]) -> usize {
+    episodes.iter().map(|episode| episode.transcript(episode.turns.len()).len()).sum()
+}
+
+/// For each label of the curriculum's stage, its share of the episodes. Nothing for a step that sampled none.
+pub fn drawn_shares(plan: &Plan, cursor: &Cursor, episodes: &[Episode]) -> Vec<(String, f64)> {
+    let Some((stage, curriculum)) = plan.stages.get(cursor.index).zip(plan.experiment().curriculum.as_ref()) else {
+        return Vec::new();
+    };
+    let share = |label: &String| {
+        let is_drawn = episodes.iter().map(|episode| (curriculum.label(&episode.example.task) == *label).into());
+        Some((format!("drawn/{label}"), mean(is_drawn)?))
+    };
+    stage.mix.keys().filter_map(share).collect()
+}
+
+pub fn describe(episodes: &[Episode], step: &Step, scorer: &Scorer) -> Metrics {
+    let (decoding, max_turns) = step.phase.decoding().expect("the phase sampled them");
     let mut metrics = Metrics::default();
     let rewards: Vec<Option<f64>> = episodes.iter().map(|episode| episode.reward).collect();
     let scored_episodes: Vec<&Episode> = episodes.iter().filter(|episode| episode.stop != Some(Stop::Error)).collect();
@@ -18,15 +39,16 @@ pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
         metrics.set(format!("rewards/{name}/mean"), mean(values.iter().copied()));
         metrics.set(format!("rewards/{name}/std"), deviation(&values));
     }
-    let is_flat = |group: &[Option<f64>]| deviation(&scored(group)).is_none_or(|spread| spread == 0.0);
-    metrics
-        .set("frac_reward_zero_std", mean(rewards.chunks(settings.num_generations).map(|group| is_flat(group).into())));
+    if decoding.group_size > 1 {
+        let groups = rewards.chunks(decoding.group_size);
+        metrics.set("frac_reward_zero_std", mean(groups.map(|group| (!has_signal(group)).into())));
+    }
     metrics.set(
         "solve_rate",
         mean(episodes.iter().map(|episode| episode.verdict().solved.into())).filter(|_| can_be_solved(episodes)),
     );
     metrics.set("errors", episodes.len() - scored_episodes.len());
-    if settings.max_turns > 1 {
+    if max_turns > 1 {
         metrics.set("turns", mean(scored_episodes.iter().map(|episode| episode.turns.len() as f64)));
     }
 
@@ -52,5 +74,6 @@ pub fn describe(episodes: &[Episode], settings: &Grpo) -> Metrics {
         let values = || logged().filter(|(other, _)| other == name).map(|(_, value)| *value);
         metrics.0.entry(name.clone()).or_insert_with(|| mean(values()).into());
     }
+    cheat_rates(episodes, scorer).into_iter().for_each(|(name, rate)| metrics.set(name, rate));
     metrics
 }
