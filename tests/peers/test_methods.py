@@ -35,7 +35,8 @@ def repeat(lab, settings, phase, token_losses):
         optimizer.zero_grad()
         loss.backward()
         assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-3, abs=1e-5)
-        assert metrics["grad_norm"] == pytest.approx(torch.cat([w.grad.flatten() for w in weights]).norm(), rel=1e-3)
+        grad_norm = torch.cat([weight.grad.flatten() for weight in weights]).norm().item()
+        assert metrics["grad_norm"] == pytest.approx(grad_norm, rel=1e-3)
         optimizer.step()
     assert_same_update(start, policy, load_policy(load_base(lab.model), run / "final"))
     return episodes
