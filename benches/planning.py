@@ -33,7 +33,13 @@ def main() -> None:
         path = Path(folder) / "tasks.jsonl"
         for size in (10_000, 100_000):
             write_tasks(path, size)
-            command = [args.runner, "plan", EXPERIMENTS / "quickstart.toml", f"--set=tasks.bugs.path={path}"]
+            command: list[str | Path] = [
+                args.runner,
+                "plan",
+                EXPERIMENTS / "quickstart.toml",
+                f"--set=tasks.bugs.path={path}",
+            ]
+            command += ["--unset=sft", "--unset=tasks.extra"]
             runs = [execute(command) for _ in range(args.repeats)]
             peak = median(run.peak_bytes for run in runs)
             print_row(f"{size:,}", path.stat().st_size // MIB, spread([run.secs for run in runs]), int(peak // MIB))

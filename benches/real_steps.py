@@ -28,6 +28,7 @@ def main() -> None:
     for seed in range(args.repeats):
         with tempfile.TemporaryDirectory() as folder:
             run, flags = Path(folder) / "run", [f"--set={each}" for each in [*settings, f"seed={seed}"]]
+            flags += ["--unset=sft", "--unset=eval"]
             execute([args.runner, "run", HERE.parent / "experiments" / "quickstart.toml", "--out", run, *flags])
             printed = execute([sys.executable, HERE / "trl_quickstart.py", args.runner, run], KEEP_FREED_MEMORY).stdout
             steps = training_metrics(run)[1:]

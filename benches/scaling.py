@@ -14,7 +14,7 @@ from measure import HERE, argument_parser, execute, print_header, print_row, run
 
 def first_token_secs(runner: Path) -> float:
     """A whole command that loads the quickstart, samples one token, scores it and exits."""
-    suite = "--set=eval.suites.one={ limit = 1, max_completion_length = 1 }"
+    suite = "--set=eval.suites.holdout={ limit = 1, max_completion_length = 1 }"
     with tempfile.TemporaryDirectory() as folder:
         quickstart = HERE.parent / "experiments" / "quickstart.toml"
         return execute([runner, "eval", quickstart, suite, "--out", Path(folder) / "run"]).secs

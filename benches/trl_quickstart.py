@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Repeat a finished run of the quickstart with TRL's GRPOTrainer, tuned as in trl_grpo_bench.py.
+"""Repeat a finished run of the quickstart with TRL's SFTTrainer and GRPOTrainer, tuned as in trl_grpo_bench.py.
 
 It has the run's settings and held-out tasks, and `runner score` is its reward, so only the trainer differs. The last
 line printed has the held-out results before and after, named as in the run's summary.json. For a run with no held-out
@@ -17,10 +17,10 @@ import torch
 import trl
 from datasets import Dataset
 from jinja2 import Template
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from measure import HERE, argument_parser, execute
+from measure import argument_parser, execute
 from trl_grpo_bench import completion_only_logprobs, matmul_gflops
 
 MICRO_BATCH_SIZE = 8
@@ -29,6 +29,16 @@ EVAL_BATCH_SIZE = 52
 
 def json_lines(text: str) -> list[Any]:
     return [json.loads(line) for line in text.splitlines()]
+
+
+def warm_start(model: Any, sft: dict[str, Any], rows: list[dict[str, Any]], shared: dict[str, Any]) -> None:
+    same = ["max_steps", "learning_rate", "lr_scheduler_type", "warmup_steps"]
+    config = trl.SFTConfig(
+        gradient_accumulation_steps=sft["prompts_per_step"] // MICRO_BATCH_SIZE,
+        **{key: sft[key] for key in same},
+        **shared,
+    )
+    trl.SFTTrainer(model=model, args=config, train_dataset=Dataset.from_list(rows)).train()
 
 
 def main() -> None:
@@ -40,12 +50,13 @@ def main() -> None:
     grpo, templates = settings["grpo"], {role: Template(settings["prompt"][role]) for role in ("system", "user")}
     episodes = json_lines((args.run / "episodes.jsonl").read_text())
     held_out = {episode["task_id"] for episode in episodes if episode["phase"] == "eval"}
+    tasks = [task for source in settings["tasks"].values() for task in json_lines(Path(source["path"]).read_text())]
     rows = [
         {
             "id": task["id"],
             "prompt": [{"role": role, "content": text.render(task=task)} for role, text in templates.items()],
         }
-        for task in json_lines((HERE.parent / "experiments" / "data" / "quickstart.jsonl").read_text())
+        for task in tasks
     ]
 
     def score(ids: list[str], texts: list[str]) -> list[Any]:
@@ -71,34 +82,38 @@ def main() -> None:
 
     dtype = max(("float32", "bfloat16"), key=matmul_gflops)
     same = ["max_steps", "num_generations", "max_completion_length", "learning_rate", "beta", "lr_scheduler_type"]
+    shared = {
+        "output_dir": args.run / "trl",
+        "seed": settings["seed"],
+        "use_cpu": True,
+        "per_device_train_batch_size": MICRO_BATCH_SIZE,
+        "bf16": dtype == "bfloat16",
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
     config = trl.GRPOConfig(
-        output_dir=args.run / "trl",
-        seed=settings["seed"],
-        use_cpu=True,
-        per_device_train_batch_size=MICRO_BATCH_SIZE,
         gradient_accumulation_steps=grpo["prompts_per_step"] * grpo["num_generations"] // MICRO_BATCH_SIZE,
-        bf16=dtype == "bfloat16",
         shuffle_dataset=bool(held_out),
-        gradient_checkpointing=False,
-        report_to="none",
-        save_strategy="no",
-        disable_tqdm=True,
         **{key: grpo[key] for key in same},
+        **shared,
     )
     trl.GRPOTrainer._get_per_token_logps_and_entropies = completion_only_logprobs
     model, adapter = (
         AutoModelForCausalLM.from_pretrained(settings["model"]["name"], dtype=dtype),
         settings["model"].get("adapter"),
     )
-    lora = LoraConfig(r=settings["lora"]["r"], lora_alpha=settings["lora"]["alpha"], target_modules="all-linear")
+    rank, alpha = settings["lora"]["r"], settings["lora"]["alpha"]
+    lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
     by_id = {row["id"]: row for row in rows}
     drawn = [by_id[episode["task_id"]] for episode in episodes[:: grpo["num_generations"]]]
+    policy = PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else get_peft_model(model, lora)
     trainer = trl.GRPOTrainer(
-        model=PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model,
+        model=policy,
         args=config,
         reward_funcs=reward,
         train_dataset=Dataset.from_list([row for row in rows if row["id"] not in held_out] if held_out else drawn),
-        peft_config=None if adapter else lora,
         callbacks=[Clock()],
     )
 
@@ -122,7 +137,13 @@ def main() -> None:
         trainer.train()
         print(json.dumps({"step_secs": step_secs}))
         return
-    baseline = evaluate()
+    baseline, reply = evaluate(), Template(settings["sft"]["completion"])
+    taught = [
+        {"prompt": row["prompt"], "completion": [{"role": "assistant", "content": reply.render(task=task)}]}
+        for row, task in zip(rows, tasks, strict=True)
+        if row["id"] not in held_out
+    ]
+    warm_start(policy, settings["sft"], taught, shared)
     trainer.train()
     print(json.dumps({"baseline": baseline, "final": evaluate()}))
 

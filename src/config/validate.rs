@@ -232,5 +232,11 @@ impl Walk<'_> {
 fn homes(name: &str) -> Vec<String> {
     let tables = MERGED["properties"].as_object().into_iter().flatten().map(|(table, schema)| (table.as_str(), schema));
     let having = tables.chain([("", &*MERGED)]).filter(|(_, schema)| property_names(&forms(schema)).contains(&name));
-    having.map(|(table, _)| join(table, name)).collect()
+    let mut tables = Vec::from_iter(having.map(|(table, _)| table));
+    // These tables repeat keys of `[model]` and `[grpo]`, which are far more often meant.
+    let is_usual = |table: &&str| !["teacher", "rft", "distill"].contains(table);
+    if tables.iter().any(is_usual) {
+        tables.retain(is_usual);
+    }
+    tables.into_iter().map(|table| join(table, name)).collect()
 }

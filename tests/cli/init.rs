@@ -30,7 +30,7 @@ fn every_listed_experiment_is_written_with_all_that_it_needs() {
         }
     }
     assert_eq!(project.list("quickstart"), ["data", "quickstart.toml", "runner.schema.json"]);
-    assert_eq!(project.list("quickstart/data"), ["quickstart.jsonl"]);
+    assert_eq!(project.list("quickstart/data"), ["quickstart.jsonl", "quickstart_extra.jsonl"]);
     Runner::new(&project.path("quickstart"), "run quickstart.toml --smoke --set model.name=../model").ok();
     assert!(Path::new(&project.list("quickstart/runs")[0]).to_string_lossy().starts_with("quickstart-"));
 }

@@ -22,7 +22,9 @@ fn every_shipped_experiment_is_valid() {
 #[test]
 fn the_quickstarts_fixes_pass_and_its_bugs_fail() {
     let project = Project::new();
-    let tasks = parse_lines(&read("experiments/data/quickstart.jsonl"));
+    let tasks =
+        ["quickstart", "quickstart_extra"].map(|name| parse_lines(&read(&format!("experiments/data/{name}.jsonl"))));
+    let tasks = tasks.concat();
     let answer = |task: &serde_json::Value, code: &str| json!({"task_id": task["id"], "completion": task[code]});
     project.write_rows(
         "answers.jsonl",
@@ -35,14 +37,14 @@ fn the_quickstarts_fixes_pass_and_its_bugs_fail() {
     for [fixed, buggy] in rows.as_chunks().0 {
         assert!(fixed["solved"] == true && buggy["solved"] == false, "{fixed}\n{buggy}");
     }
-    assert_eq!(BTreeSet::from_iter(tasks.iter().map(|task| task["fixed_code"].as_str())).len(), 240);
+    assert_eq!(BTreeSet::from_iter(tasks.iter().map(|task| task["fixed_code"].as_str())).len(), 240 + 678);
 }
 
 #[test]
 fn the_quickstart_runs_on_any_model_and_holds_out_whole_functions() {
     let project = Project::new();
     let mut runner = project
-        .runner("run --out run --set model.name=./model --set grpo.max_steps=1 --set grpo.max_completion_length=4");
+        .runner("run --out run --set model.name=./model --set sft.max_steps=1 --set grpo.max_steps=1 --set grpo.max_completion_length=4");
     runner.0.arg(root().join("experiments/quickstart.toml"));
     runner.ok();
     let ids =
