@@ -14,6 +14,7 @@ pub const SHARED_BYTES: usize = 60 << 10;
 pub struct Region {
     pub base: u64,
     pub offset: usize,
+    #[cfg_attr(not(any(test, feature = "emulator")), allow(dead_code, reason = "only the emulator checks bounds"))]
     pub bytes: usize,
 }
 
@@ -33,6 +34,7 @@ pub enum Word {
     /// It has a pointer among its fields, and so is aligned to 8 bytes.
     Struct(Vec<Word>),
     /// A pointer to these words, which have been uploaded.
+    #[cfg_attr(not(any(test, feature = "emulator")), allow(dead_code, reason = "only the emulator reads them back"))]
     Table(Region, Vec<Word>),
 }
 
