@@ -54,7 +54,9 @@ impl NoGpu {
     #[cfg_attr(feature = "cuda", allow(dead_code))]
     fn not_built(root: &Path, visible: Option<&str>) -> Self {
         let is_hidden = visible.is_some_and(|list| matches!(list.trim(), "" | "-1"));
-        Self::NotBuilt { machine_has_one: !is_hidden && root.join("dev/nvidiactl").exists() }
+        // WSL has no device file of NVIDIA's, and mounts the host's driver instead.
+        let is_there = ["dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"].iter().any(|sign| root.join(sign).exists());
+        Self::NotBuilt { machine_has_one: !is_hidden && is_there }
     }
 }
 

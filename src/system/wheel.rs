@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Each GPU build's CUDA version, newest first, with the folders of its libraries in the `nvidia-*` wheels.
-const GPU_BUILDS: [(u32, &[&str]); 2] =
-    [(13000, &["cu13"]), (12040, &["cublas", "cuda_nvrtc", "cuda_runtime", "curand"])];
+const GPU_BUILDS: [(u32, &[&str]); 2] = [(13000, &["cu13"]), (12040, &["cublas", "cuda_nvrtc", "cuda_runtime"])];
 
 fn beside(name: &str) -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.with_file_name(name)).filter(|path| path.exists())

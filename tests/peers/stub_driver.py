@@ -36,6 +36,11 @@ def test_the_doctor_names_the_driver():
     assert (done.returncode, gpu["status"]) == (1, "failed") and "version 580" in gpu["detail"]
 
 
+def test_it_needs_no_curand_since_pytorch_may_not_bring_it():
+    libraries = subprocess.run(["ldd", BINARY], capture_output=True, text=True, check=True).stdout
+    assert "libcublas" in libraries and "libcurand" not in libraries
+
+
 def test_the_cpu_build_hands_over_to_a_gpu_build_beside_it(tmp_path):
     """As in the wheel. NVIDIA's libraries are only in PyTorch's `nvidia-*` wheels."""
     shutil.copy(os.environ["CPU_BINARY"], tmp_path / "runner")

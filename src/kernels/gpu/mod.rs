@@ -16,6 +16,8 @@ mod profile;
 mod projection;
 mod recurrent;
 mod vocabulary;
+#[cfg(feature = "cuda")]
+mod without_curand;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
