@@ -121,6 +121,7 @@ pub enum Quantization {
 pub enum KernelChoice {
     #[default]
     Auto,
+    AmxBf16,
     Avx512Bf16,
     Avx2,
     Neon,

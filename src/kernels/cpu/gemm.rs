@@ -15,7 +15,7 @@ const BLOCK_DEPTH: usize = 768;
 const BLOCK_COLS: usize = 96;
 /// With few rows, this many words of panels are made at a time, and stay in L1.
 const FEW_ROWS_PANEL_WORDS: usize = 4096;
-/// Blocks start at multiples of this, so they never split a bf16 pair or an NF4 block.
+/// Blocks start at multiples of this, so they never split a bf16 pair, an NF4 block or an AMX tile.
 const DEPTH_ALIGN: usize = 64;
 /// The steps of a streamed product that are read side by side.
 const STREAMS: usize = 16;
@@ -69,17 +69,18 @@ thread_local! {
     /// A block of panels, and one more panel to convert from.
     static SCRATCH: RefCell<Vec<Line>> = RefCell::new(lines(BLOCK_DEPTH * (BLOCK_COLS + super::tile::MAX_WIDTH)));
     /// The left operand, as the tiles take it. It only grows.
-    static PREPARED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+    static PREPARED: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Lends this thread's buffer for a left operand.
 pub fn with_buffer<R>(words: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
     PREPARED.with_borrow_mut(|buffer| {
-        if buffer.len() < words {
+        if buffer.len() < words.div_ceil(16) {
+            // The old buffer is freed first.
             *buffer = Vec::new();
-            buffer.resize(words, 0.0);
+            *buffer = lines(words);
         }
-        work(&mut buffer[..words])
+        work(&mut bytemuck::cast_slice_mut(buffer)[..words])
     })
 }
 

@@ -5,6 +5,8 @@
 
 #![cfg_attr(target_arch = "aarch64", allow(unused_unsafe))]
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
 mod arch;

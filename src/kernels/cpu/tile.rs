@@ -20,22 +20,22 @@ pub enum Words {
 }
 
 pub struct Tile {
-    words: Words,
+    pub words: Words,
     /// Only the panel's first vector is used. An adapter's rank often fills no more.
     is_half: bool,
-    rows: usize,
-    steps: usize,
-    left: *const f32,
-    left_row: usize,
+    pub rows: usize,
+    pub steps: usize,
+    pub left: *const f32,
+    pub left_row: usize,
     left_step: usize,
-    right: *const f32,
+    pub right: *const f32,
     right_step: usize,
-    out: *mut f32,
-    out_row: usize,
-    accumulate: bool,
+    pub out: *mut f32,
+    pub out_row: usize,
+    pub accumulate: bool,
     /// Memory to prefetch, `ahead_step` words further at each step. It is never read.
-    ahead: *const f32,
-    ahead_step: usize,
+    pub ahead: *const f32,
+    pub ahead_step: usize,
 }
 
 /// A vector register. Every method needs the CPU features of its implementation.
@@ -180,12 +180,14 @@ impl<'a> Right<'a> {
 }
 
 pub const MAX_WIDTH: usize = 32;
-const MAX_ROWS: usize = 8;
+const MAX_ROWS: usize = 32;
 /// Up to here a product is bound by reading its right operand, which is then read once, in order.
 pub const FEW_ROWS: usize = 64;
 
 /// The conversions that feed [`Words::Pairs`] to panels of [`MAX_WIDTH`].
 pub struct Pairing {
+    /// The most rows in a tile of pairs.
+    pub rows: usize,
     /// Joins neighbours in a row into words.
     pub neighbours: unsafe fn(&[f32], &mut [f32]),
     /// Transposes 32 steps of a panel.
@@ -200,7 +202,7 @@ pub type PairNf4 = unsafe fn(&[f32], &[f32; MAX_WIDTH], &mut [f32]);
 #[derive(Clone, Copy)]
 pub struct Isa {
     pub name: &'static str,
-    /// The most rows in a tile.
+    /// The most rows in a tile whose left operand is floats.
     pub rows: usize,
     /// The columns of a panel: two vectors.
     pub width: usize,
@@ -236,7 +238,8 @@ impl Isa {
         assert!((panels - 1) * right.panel_step + (steps - 1) * right.step + self.width <= right.data.len());
         assert!(right.words == Words::Floats || left.col_step == 1 && right.step == self.width);
 
-        let strips = rows.div_ceil(self.rows);
+        let tile_rows = self.pairing.filter(|_| right.words == Words::Pairs).map_or(self.rows, |pairing| pairing.rows);
+        let strips = rows.div_ceil(tile_rows);
         let ahead_step = if rows <= FEW_ROWS { right.step.div_ceil(strips) } else { 0 };
         let mut run = |strip: usize, strip_rows: Range<usize>, panel: usize| {
             let start = right.data[panel * right.panel_step..].as_ptr();
@@ -265,7 +268,7 @@ impl Isa {
                 (0..strips).for_each(|strip| run(strip, strip * rows / strips..(strip + 1) * rows / strips, panel));
             }
         } else {
-            for strip_rows in spans(0..rows, self.rows) {
+            for strip_rows in spans(0..rows, tile_rows) {
                 (0..panels).for_each(|panel| run(0, strip_rows.clone(), panel));
             }
         }

@@ -1,9 +1,9 @@
-//! What is particular to x86-64: its two instruction sets, and the conversions that a compiler does not find.
+//! What is particular to x86-64: its instruction sets, and the conversions that a compiler does not find.
 
 use std::arch::x86_64::*;
 
-use super::convert;
-use super::tile::{self, Isa, Lanes, OnLanes, Pairing, Tile, lanes};
+use super::tile::{self, Isa, Lanes, OnLanes, Pairing, Tile, Words, lanes};
+use super::{amx, convert};
 use crate::kernels::quant::NF4;
 
 const HIGH_HALF: i32 = !0xffff;
@@ -40,10 +40,17 @@ unsafe fn run_avx512(tile: &Tile) {
     unsafe { tile::run::<__m512>(tile) }
 }
 
+unsafe fn run_amx(tile: &Tile) {
+    unsafe { if tile.words == Words::Pairs { amx::run(tile) } else { run_avx512(tile) } }
+}
+
 const AVX2: Isa = Isa { name: "avx2", rows: 6, width: 16, pairing: None, run: run_avx2, has_avx512: false };
-const PAIRING: Pairing = Pairing { neighbours: pair_neighbours, transpose: transpose_pairs, nf4: Some(pair_nf4) };
+const PAIRING: Pairing =
+    Pairing { rows: 8, neighbours: pair_neighbours, transpose: transpose_pairs, nf4: Some(pair_nf4) };
 const AVX512: Isa =
     Isa { name: "avx512_bf16", rows: 8, width: 32, pairing: Some(&PAIRING), run: run_avx512, has_avx512: true };
+const AMX: Isa =
+    Isa { name: "amx_bf16", pairing: Some(&Pairing { rows: amx::ROWS, ..PAIRING }), run: run_amx, ..AVX512 };
 
 #[inline(always)]
 pub fn vectorized<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
@@ -80,7 +87,7 @@ pub fn with_lanes<W: OnLanes>(isa: Isa, work: W) -> W::Output {
 pub fn detect() -> impl Iterator<Item = Isa> {
     let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
     let avx512 = avx2 && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16");
-    [avx512.then_some(AVX512), avx2.then_some(AVX2)].into_iter().flatten()
+    [(avx512 && amx::is_usable()).then_some(AMX), avx512.then_some(AVX512), avx2.then_some(AVX2)].into_iter().flatten()
 }
 
 #[inline(always)]
