@@ -10,7 +10,7 @@ use crate::kernels::Gate;
 use crate::model::blocks::{AttentionSpec, MlpSpec};
 
 /// Fields that say nothing of the text model's mathematics, or nothing that its tensors do not.
-const DESCRIPTIVE: &str = "architectures auto_map bos_token_id eos_token_id pad_token_id torch_dtype initializer_range \
+const DESCRIPTIVE: &str = "architectures auto_map bos_token_id eos_token_id torch_dtype initializer_range \
     transformers_version transformers.js_config use_cache cache_implementation pretraining_tp is_llama_config \
     unsloth_version unsloth_fixed model_name lm_head_bias max_window_layers mamba_ssm_dtype mtp_num_hidden_layers \
     mtp_use_dedicated_embeddings id2label label2id output_attentions output_hidden_states return_dict \

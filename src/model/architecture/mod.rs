@@ -45,6 +45,8 @@ pub struct Architecture {
     pub(super) registry: Registry,
     pub(super) embed_tokens: Matrix,
     pub(super) embedding_scale: f32,
+    /// The token whose embedding gets no gradient from being looked up, as in transformers.
+    pub(super) padding_idx: Option<u32>,
     pub(super) blocks: Vec<Block>,
     pub(super) norm: Norm,
     /// The embedding again, if the two are tied.
@@ -62,7 +64,10 @@ impl Architecture {
         let (family, fields, has_vision_tower) = families::find(fields)?;
         let mut file = ConfigFile::new(fields, &(family.defaults)())?;
         let description = (family.describe)(&mut file)?;
+        let pad_token_id = file.get::<Option<i64>>("pad_token_id")?;
         let (config, warnings) = file.finish()?;
+        // A negative id counts from the end.
+        let padding_idx = pad_token_id.map(|id| if id < 0 { id + config.vocab_size as i64 } else { id });
 
         let mut registry = Registry::new(&config, description.norm_offset);
         let embed_tokens = registry.vocabulary(tensors::EMBEDDING, config.vocab_size);
@@ -83,6 +88,7 @@ impl Architecture {
             registry,
             embed_tokens,
             embedding_scale: description.embedding_scale,
+            padding_idx: padding_idx.and_then(|id| id.try_into().ok()),
             blocks,
             lm_head,
             logit_scale: description.logit_scale,

@@ -59,6 +59,10 @@ impl Matrix {
     pub fn look_up_backward(self, policy: Policy, tokens: &Tensor, dy: &Tensor, grads: &mut Grads) -> Result<()> {
         let Some(id) = policy.trained(self.0) else { return Ok(()) };
         let rows = tokens.unsqueeze(1)?.broadcast_as(dy.shape())?.contiguous()?;
+        let dy = &match policy.architecture().padding_idx {
+            Some(padding) => rows.ne(padding)?.where_cond(dy, &dy.zeros_like()?)?,
+            None => dy.clone(),
+        };
         grads.update(id, |sum| {
             let sum = sum.map_or_else(|| policy.params[id].zeros_like(), Ok)?;
             sum.scatter_add_set(&rows, dy, 0).map(|()| sum)

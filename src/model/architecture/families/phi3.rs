@@ -11,7 +11,7 @@ pub const PHI3: Family = Family::new("phi3", "Phi3ForCausalLM", defaults, descri
 fn defaults() -> Value {
     json!({
         "max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
-        "partial_rotary_factor": 1.0,
+        "partial_rotary_factor": 1.0, "pad_token_id": 32000,
     })
 }
 

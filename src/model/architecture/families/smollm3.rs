@@ -11,7 +11,7 @@ pub const SMOLLM3: Family = Family::new("smollm3", "SmolLM3ForCausalLM", default
 fn defaults() -> Value {
     json!({
         "max_position_embeddings": 32768, "num_key_value_heads": 4, "tie_word_embeddings": true, "rope_theta": 2e6,
-        "no_rope_layer_interval": 4, "use_sliding_window": false,
+        "no_rope_layer_interval": 4, "use_sliding_window": false, "pad_token_id": 128004,
     })
 }
 
