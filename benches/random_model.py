@@ -56,10 +56,10 @@ SHAPES = {
 }
 
 
-def ensure_model(fields: dict[str, Any], folder: Path) -> None:
-    """In a process of its own, since a child's peak memory starts at its parent's."""
+def ensure_model(fields: dict[str, Any], folder: Path, python: str = sys.executable) -> None:
+    """In a process of its own, since a child's peak memory starts at its parent's. `python` needs transformers."""
     if not (folder / "config.json").exists():
-        subprocess.run([sys.executable, __file__, json.dumps(fields), folder], check=True)
+        subprocess.run([python, __file__, json.dumps(fields), folder], check=True)
 
 
 def write_model(fields: dict[str, Any], folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The GPU build on the emulator, and on the CUDA toolkit's stub driver, which loads and then refuses every call.
 
-`.ci/cuda` runs it.
+`.ci/cuda check` runs it.
 """
 
 import json

@@ -72,7 +72,7 @@ def summary(run):
 class Project:
     def __init__(self, folder):
         self.folder, self.gate = folder, folder / "closed"
-        ensure_model(shape("llama", 259, 32, 64, 1, 2, 1), folder / "model")
+        ensure_model(shape("llama", 259, 32, 64, 1, 2, 1), folder / "model", os.environ["PEERS_PYTHON"])
         tasks = [json.dumps({"id": f"t{n}", "text": f"Fix {n}"}) + "\n" for n in range(30)]
         (folder / "tasks.jsonl").write_text("".join(tasks))
         (folder / "a.toml").write_text(EXPERIMENT)
