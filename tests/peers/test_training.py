@@ -137,7 +137,7 @@ def test_full_fine_tuning(tmp_path, arch, tied, method):
     # With this much decay, a norm or a bias that decayed would be far off.
     options = {"weight_decay": 1.0, "learning_rate": 2e-4}
     if arch == "qwen3_5":
-        # A head that forgets at once has a decay gradient near f32's rounding, which Adam would scale up to a full step.
+        # A head that forgets at once has a decay gradient near f32's rounding, which Adam would magnify.
         options["adam_epsilon"] = 1e-5
     run = lab.train({**(sft_settings if method == "sft" else grpo_settings)(options), "model.adapter": None})
     model = load_base(lab.model)
