@@ -51,6 +51,8 @@ def main() -> None:
     episodes = json_lines((args.run / "episodes.jsonl").read_text())
     held_out = {episode["task_id"] for episode in episodes if episode["phase"] == "eval"}
     tasks = [task for source in settings["tasks"].values() for task in json_lines(Path(source["path"]).read_text())]
+    held_out_functions = {task["function_name"] for task in tasks if task["id"] in held_out}
+    tasks = [task for task in tasks if task["id"] in held_out or task["function_name"] not in held_out_functions]
     rows = [
         {
             "id": task["id"],
@@ -144,8 +146,9 @@ def main() -> None:
         if row["id"] not in held_out
     ]
     warm_start(policy, settings["sft"], taught, shared)
+    after_sft = evaluate()
     trainer.train()
-    print(json.dumps({"baseline": baseline, "final": evaluate()}))
+    print(json.dumps({"baseline": baseline, "after_sft": after_sft, "final": evaluate()}))
 
 
 if __name__ == "__main__":

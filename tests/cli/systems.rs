@@ -23,11 +23,16 @@ fn runner(project: &Project, arguments: &str, experiment: &str) -> Runner {
 fn references_are_solved_and_bugs_are_not() {
     let project = Project::new();
     for (name, references) in
-        [("agentdebugger", "150/150"), ("codedebugger", "120/120"), ("forgeenv", "184/184"), ("opensleuth", "200/200")]
+        [("agentdebugger", "150/150"), ("codedebugger", "120/120"), ("forgeenv", "611/611"), ("opensleuth", "200/200")]
     {
-        let printed = runner(&project, "check", name).ok();
+        let limit = format!("check.limit={}", &references[..3]);
+        let printed = runner(&project, "check", name).set(&limit).ok();
         assert_contains(&printed.stdout, &[references, "is valid"]);
-        assert!(!printed.stderr.contains("duplicate"), "{}", printed.stderr);
+        assert!(
+            !printed.stderr.contains("duplicate") && !printed.stderr.contains("repairs nothing"),
+            "{}",
+            printed.stderr
+        );
     }
 }
 
@@ -105,8 +110,18 @@ fn agentdebuggers_reward_is_the_originals_without_its_faults() {
     let answer = |vector: &Value| json!({"task_id": vector["name"], "completion": vector["completion"], "turn": vector["turn"].as_u64().unwrap() + 1});
     project.write_rows("answers.jsonl", vectors.iter().map(answer));
     let arguments = "score --answers answers.jsonl --set tasks.tier1.path=bugs.jsonl --set sandbox.timeout_secs=2";
-    let rows = parse_lines(&runner(&project, arguments, "agentdebugger").ok().stdout);
+    let [rows, shipped] = ["variants/agentdebugger-original", "agentdebugger"]
+        .map(|experiment| parse_lines(&runner(&project, arguments, experiment).ok().stdout));
     assert_eq!(rows.len(), 38);
+    let is_unchanged = |row: &&Value| row["outcome"]["unchanged"] == true;
+    assert!(rows.iter().filter(is_unchanged).any(|row| row["reward"].as_f64() > Some(0.4)));
+    for (original, row) in rows.iter().zip(&shipped) {
+        assert!(if is_unchanged(&row) {
+            row["reward"].as_f64() <= Some(0.0)
+        } else {
+            row["terms"] == original["terms"]
+        });
+    }
     let mut differences = Vec::new();
     for (vector, row) in vectors.iter().zip(&rows) {
         let (corrections, mut total) = (corrections(vector["name"].as_str().unwrap()), 0.0_f64);
