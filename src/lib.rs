@@ -4,8 +4,10 @@
 
 mod answer;
 mod audit;
+mod bugs;
 mod chat;
 mod cli;
+mod codebase;
 mod compare;
 mod config;
 mod data;
@@ -34,6 +36,7 @@ mod sweep;
 mod system;
 mod task;
 mod template;
+mod tools;
 mod track;
 mod train;
 

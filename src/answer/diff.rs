@@ -1,6 +1,7 @@
 //! Applies a unified diff as models write one: file names and line counts are ignored, and hunks are found by their text.
 
 use super::{Answer, Details, fences};
+use crate::codebase::Edit;
 
 struct Hunk<'a> {
     /// Where the header says that it starts, counted from 0.
@@ -21,6 +22,32 @@ pub fn parse(original: &str, text: &str) -> Answer {
     let (valid, error) = (changed.is_ok(), changed.as_ref().err().cloned().unwrap_or_default());
     let (code, changed_lines) = changed.unwrap_or_else(|_| (original.to_owned(), 0));
     Answer { code, valid, details: Some(Details::Diff { changed_lines, error }), ..Answer::default() }
+}
+
+/// A diff over several files, as an edit for each hunk. `None` if the text has no diff.
+pub fn edits(text: &str) -> Option<Result<Vec<Edit>, String>> {
+    let diff = find(text).filter(|diff| diff.lines().any(|line| line.starts_with("@@")))?;
+    let (lines, mut files) = (Vec::from_iter(diff.split_inclusive('\n')), vec![(None, String::new())]);
+    for (index, line) in lines.iter().enumerate() {
+        let named =
+            lines.get(index + 1).and_then(|next| next.strip_prefix("+++ ")).filter(|_| line.starts_with("--- "));
+        let path = named.and_then(|name| name.split('\t').next()).map(str::trim);
+        files.extend(path.map(|path| (Some(path.strip_prefix("b/").unwrap_or(path).to_owned()), String::new())));
+        files.last_mut().expect("there is a first").1.push_str(line);
+    }
+    let mut edits = Vec::new();
+    for (path, part) in files.iter().filter(|(_, part)| part.lines().any(|line| line.starts_with("@@"))) {
+        let edit = |hunk: &Hunk| {
+            let new = hunk.lines.iter().filter(|(mark, _)| *mark != '-').map(|(_, line)| *line);
+            let [search, replace] = [hunk.old().collect(), new.collect()].map(|lines: Vec<_>| lines.join("\n"));
+            Edit::Replace { path: path.clone(), search, replace, near: Some(hunk.stated) }
+        };
+        match hunks(part, "") {
+            Ok(hunks) => edits.extend(hunks.iter().map(edit)),
+            Err(error) => return Some(Err(error)),
+        }
+    }
+    Some(Ok(edits))
 }
 
 fn find(text: &str) -> Option<String> {

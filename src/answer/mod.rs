@@ -1,6 +1,7 @@
 //! Finds the answer in a completion.
 
 mod diff;
+mod edits;
 mod fences;
 mod fields;
 #[cfg(any(test, fuzzing))]
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use self::fields::Form;
+use crate::codebase::Edit;
 use crate::config::{AnswerFormat, Compiler, Sees};
 use crate::error::Refusal;
 use crate::task::Task;
@@ -30,8 +32,30 @@ pub struct Answer {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Details {
-    Fields { fields: BTreeMap<String, String>, valid_fields: usize },
-    Diff { changed_lines: usize, error: String },
+    Fields {
+        fields: BTreeMap<String, String>,
+        valid_fields: usize,
+    },
+    Diff {
+        changed_lines: usize,
+        error: String,
+    },
+    Edits {
+        error: String,
+        #[serde(skip)]
+        edits: Vec<Edit>,
+    },
+}
+
+impl Answer {
+    /// What it does to a repository. In any other form than `edits`, its code is the task's function.
+    pub fn edits(&self) -> Result<Vec<Edit>, String> {
+        match &self.details {
+            Some(Details::Edits { error, .. } | Details::Diff { error, .. }) if !error.is_empty() => Err(error.clone()),
+            Some(Details::Edits { edits, .. }) => Ok(edits.clone()),
+            _ => Ok(Vec::from_iter((!self.code.is_empty()).then(|| Edit::Function(self.code.clone())))),
+        }
+    }
 }
 
 pub enum Parser {
@@ -41,6 +65,7 @@ pub enum Parser {
     Fields(Form),
     /// Holds the template of the text to patch.
     Diff(Template),
+    Edits,
 }
 
 impl Parser {
@@ -52,6 +77,7 @@ impl Parser {
             AnswerFormat::Fields { fields, code, language } => {
                 Self::Fields(Form::new(fields, code.as_deref(), or_python(language), compiler.origins)?)
             }
+            AnswerFormat::Edits => Self::Edits,
             AnswerFormat::Diff { original } => {
                 Self::Diff(compiler.template("answer.original", original, Sees::Task)?)
             }
@@ -70,6 +96,7 @@ impl Parser {
                 plain(code, is_closed)
             }
             Self::Fields(form) => form.parse(text),
+            Self::Edits => edits::parse(text),
             Self::Diff(original) => diff::parse(&original.render(&task.scope())?, text),
         };
         Ok(Answer { text: completion.to_owned(), ..answer })
@@ -81,6 +108,10 @@ impl Parser {
             Self::Text | Self::CodeBlock(_) => Answer::default(),
             Self::Fields(form) => form.parse(""),
             Self::Diff(_) => diff::parse("", ""),
+            Self::Edits => {
+                let details = Details::Edits { error: String::new(), edits: vec![Edit::Function(code.to_owned())] };
+                Answer { details: Some(details), ..Answer::default() }
+            }
         };
         Answer { text: code.to_owned(), code: code.to_owned(), valid: true, ..blank }
     }
@@ -90,6 +121,7 @@ impl Parser {
         Ok(match self {
             Self::Text => code.to_owned(),
             Self::CodeBlock(language) => fences::fenced(language, code),
+            Self::Edits => fences::fenced("python", code),
             Self::Fields(form) => form.completion(code),
             Self::Diff(original) => fences::fenced("diff", &unified_diff(&original.render(&task.scope())?, code, 3)),
         })

@@ -81,6 +81,13 @@ pub enum Command {
         #[command(flatten)]
         settings: Settings,
     },
+    /// Print an experiment's tasks as JSON lines, each with its `split`
+    Tasks {
+        /// The experiment file
+        file: PathBuf,
+        #[command(flatten)]
+        settings: Settings,
+    },
     /// Score given completions or a run's episodes, without a model: a JSON line for each, and then the means
     Score {
         /// An experiment file, or a run directory
@@ -112,6 +119,43 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         max_completion_length: Option<NonZeroUsize>,
     },
+    /// Repair a project's failing tests with a run's weights, and print the diff. Exits 1 if it finds no repair
+    Fix {
+        /// A run of an experiment from `init --repo`, its `best` or a checkpoint, or that experiment's file
+        #[arg(value_name = "RUN")]
+        target: PathBuf,
+        /// The project's folder
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+        #[command(flatten)]
+        settings: Settings,
+        /// Also write the repair into the project's files
+        #[arg(long)]
+        apply: bool,
+        /// Mend only the tests whose id holds this text. It may be given more than once
+        #[arg(long, value_name = "TEXT")]
+        test: Vec<String>,
+        /// Try this many of the most suspect functions
+        #[arg(long, value_name = "N", default_value = "8")]
+        functions: NonZeroUsize,
+        /// Sample this many repairs for each, after a greedy one
+        #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=1024))]
+        samples: u16,
+    },
+    /// Talk to a run's model in the terminal
+    Chat {
+        /// A run directory, its `best` or a checkpoint, or an experiment file
+        #[arg(value_name = "RUN")]
+        target: PathBuf,
+        #[command(flatten)]
+        settings: Settings,
+        /// 0 is greedy
+        #[arg(long, default_value_t = 0.0, value_parser = parse_temperature)]
+        temperature: f64,
+        /// The most tokens in a reply
+        #[arg(long, value_name = "N", default_value = "512")]
+        max_completion_length: NonZeroUsize,
+    },
     /// Evaluate an experiment's model, or a run's final weights
     Eval {
         /// An experiment file, a run directory, or its `best` or a checkpoint
@@ -139,29 +183,44 @@ pub enum Command {
         #[arg(long)]
         accept_changes: bool,
     },
-    /// Write a run's adapter, or the merged model, with a model card
+    /// Write a run's adapter or the merged model, with a model card, or a GGUF file
     Export {
         /// The run directory
         run: PathBuf,
         #[command(flatten)]
         settings: Settings,
         /// Merge the adapter into the base model
-        #[arg(long)]
+        #[arg(long, group = "merged")]
         merge: bool,
+        /// Merge it, and write model.gguf for llama.cpp with a Modelfile for Ollama
+        #[arg(long, group = "merged", conflicts_with = "push")]
+        gguf: bool,
+        /// The llama.cpp folder that has convert_hf_to_gguf.py [default: look on the PATH]
+        #[arg(long, value_name = "DIR", requires = "gguf")]
+        llama_cpp: Option<PathBuf>,
         /// The merged weights' type. bf16 halves the size, and rounds small updates away [default: f32]
-        #[arg(long, requires = "merge")]
+        #[arg(long, requires = "merged")]
         dtype: Option<MergedDtype>,
-        /// The folder to write [default: RUN/export, or RUN/merged]
+        /// The folder to write [default: RUN/export, RUN/merged or RUN/gguf]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         /// Upload it to this hub repository, which is private unless `export.private` is false. Only --out keeps a copy
         #[arg(long, value_name = "OWNER/NAME")]
         push: Option<String>,
     },
-    /// Write a shipped experiment and its data into this folder, or list the shipped ones
+    /// Write a shipped experiment and its data into this folder, or one for your own project. Alone, list the shipped ones
     Init {
         /// The experiment, such as quickstart
         preset: Option<String>,
+        /// Make tasks from this Python project and its pytest tests. Its folder is only read
+        #[arg(long, value_name = "DIR", conflicts_with = "preset")]
+        repo: Option<PathBuf>,
+        /// The interpreter that has the project's dependencies [default: python3]
+        #[arg(long, value_name = "PATH", requires = "repo")]
+        python: Option<PathBuf>,
+        /// Make at most this many tasks
+        #[arg(long, value_name = "N", default_value = "1000", requires = "repo")]
+        max_tasks: NonZeroUsize,
     },
     /// Print a script that completes these commands in a shell
     Completions {

@@ -1,6 +1,6 @@
 //! All printing. Results go to stdout. Progress goes to stderr: bars on a terminal, and plain lines anywhere else.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,17 @@ fn printable(text: &str) -> String {
 
 pub fn print(text: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(text))
+}
+
+/// A part of a line, at once.
+pub fn print_piece(text: &str) -> io::Result<()> {
+    write!(io::stdout(), "{}", Vec::from_iter(text.split('\t').map(printable)).join("\t"))?;
+    io::stdout().flush()
+}
+
+/// Byte for byte, unless it goes to a terminal.
+pub fn print_diff(diff: &str) -> io::Result<()> {
+    if io::stdout().is_terminal() { print_piece(&diff.replace("\r\n", "\n")) } else { write!(io::stdout(), "{diff}") }
 }
 
 /// For JSON, HTML and scripts. JSON may hold some control characters raw, and means the same with them escaped.

@@ -86,7 +86,7 @@ impl Findings {
     }
 
     fn sandbox(&mut self, progress: &Progress) -> Result<()> {
-        let python = Arc::new(Python::with(&[], progress)?);
+        let python = Arc::new(Python::with(&Default::default(), progress)?);
         self.note("python", Health::Ok, format!("{} at {}", python.version, python.executable.display()));
         let sandbox = Sandbox::start(
             python,

@@ -39,12 +39,16 @@ pub fn init(preset: Option<&str>, progress: &Progress) -> Result<()> {
             write(file.path(), &contents(file))?;
         }
     }
-    write(Path::new(SCHEMA), format!("{:#}\n", config::file_schema()).as_bytes())?;
+    write_schema()?;
     let command = if parse(preset)?.get("sweep").is_some() { "sweep" } else { "run" };
     Ok(print(&format!("next: runner {command} {}", preset.path().display()))?)
 }
 
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+pub fn write_schema() -> Result<()> {
+    write(Path::new(SCHEMA), format!("{:#}\n", config::file_schema()).as_bytes())
+}
+
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let folder = Path::new(".").join(path.with_file_name(""));
     std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     write_file(path, bytes)?;

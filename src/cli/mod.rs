@@ -1,15 +1,18 @@
 //! Turns a command line into calls on the lower modules, and their results into text and an exit status.
 
 mod arguments;
+mod chat;
 mod check;
 mod console;
 mod doctor;
 mod init;
+mod init_repo;
 mod plan_text;
 mod probe;
 mod score;
 mod show;
 mod sweep;
+mod tasks;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -19,11 +22,11 @@ use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser};
 
 use self::arguments::{Command, MergedDtype, SchemaOf};
-use self::console::{Console, print, print_code, tell};
+use self::console::{Console, print, print_code, print_diff, tell};
 use self::sweep::load_outside_sweep;
 use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
-use crate::pipeline::{self, ExportOptions, Finished, Generation, Job, Resume};
+use crate::pipeline::{self, Chat, ExportOptions, Finished, Generation, Job, Resume, Search};
 use crate::plan::{self, Options, Plan, Purpose, Record, gigabytes};
 use crate::report;
 use crate::store::{RunFiles, Status, Summary};
@@ -112,12 +115,22 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
             }
             let (num_generations, max_completion_length) =
                 (num_generations.into(), max_completion_length.map(Into::into));
-            let asked = Generation { tasks, num_generations, temperature, max_completion_length };
-            let job = pipeline::plan_generation(&target, &settings.overrides(), asked, progress)?;
+            let asked = Generation { num_generations, temperature, max_completion_length };
+            let job = pipeline::plan_generation(&target, &settings.overrides(), tasks, asked, progress)?;
             job.plan.warnings.iter().for_each(|warning| progress.warn(warning));
             pipeline::generate(&job, |line| Ok(print_code(line)?), progress)
         }
-        Command::Export { run, settings, merge, dtype, out, push } => {
+        Command::Tasks { file, settings } => {
+            tasks::tasks(load_outside_sweep(&file, &settings.overrides(), progress)?, progress)
+        }
+        Command::Fix { target, folder, settings, apply, test, functions, samples } => {
+            let search = Search { folder: &folder, tests: &test, functions: functions.into(), samples: samples.into() };
+            fix(&target, &settings.overrides(), &search, apply, progress)
+        }
+        Command::Chat { target, settings, temperature, max_completion_length: length } => {
+            chat::chat(Chat::start(&target, &settings.overrides(), temperature, length.into(), progress)?)
+        }
+        Command::Export { run, settings, merge, gguf, llama_cpp, dtype, out, push } => {
             let options = ExportOptions { merge, bf16: dtype == Some(MergedDtype::Bf16), out };
             let (files, overrides) = (RunFiles::open(&run)?, settings.overrides());
             Ok(print(&match push {
@@ -125,10 +138,17 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
                 None if overrides.set.iter().any(|assignment| assignment.starts_with("export.push")) => {
                     bail!(refusal("`export.push` is for a run's own upload").help("pass --push OWNER/NAME"))
                 }
+                None if gguf => {
+                    let folder = pipeline::export_gguf(&files, &overrides, options, llama_cpp.as_deref(), progress)?;
+                    folder.display().to_string()
+                }
                 None => pipeline::export(&files, &overrides, options, progress)?.display().to_string(),
             })?)
         }
-        Command::Init { preset } => init::init(preset.as_deref(), progress),
+        Command::Init { repo: Some(folder), python, max_tasks, .. } => {
+            init_repo::init_repo(&folder, python, max_tasks.into(), progress)
+        }
+        Command::Init { preset, .. } => init::init(preset.as_deref(), progress),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "runner", &mut script);
@@ -169,6 +189,20 @@ fn run(
     plan::keep_choices(&mut loaded, &record);
     let job = announce(loaded, Options { smoke, purpose: Purpose::Train, ..Options::resuming(record)? }, progress)?;
     conclude(pipeline::resume(&job, files, &Resume { accept_changes, ..Resume::default() }, progress)?)
+}
+
+fn fix(target: &Path, overrides: &Overrides, search: &Search, apply: bool, progress: &Progress) -> Result<()> {
+    let Some(patch) = pipeline::fix(target, overrides, search, progress)? else {
+        progress.note("there is no failing test to mend");
+        return Ok(());
+    };
+    if apply {
+        patch.apply(search.folder)?;
+    }
+    print_diff(&patch.diff())?;
+    let next = if apply { "It is applied" } else { "--apply writes it" };
+    progress.note(&format!("with this repair the failing tests pass, and no other breaks. {next}"));
+    Ok(())
 }
 
 fn announce(loaded: Loaded, options: Options, progress: &Progress) -> Result<Job> {

@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::console::{print_code, tell};
+use crate::chat::tool_calls::Syntax;
 use crate::config::{ColumnType, Loaded};
 use crate::data::{Data, Fields};
 use crate::env::{Attempt, Earlier};
@@ -39,6 +40,7 @@ struct Turn {
     completion: String,
     feedback: String,
     starts_in_thinking: bool,
+    calls_tools: bool,
     completion_ids: Option<Vec<u32>>,
 }
 
@@ -114,6 +116,7 @@ fn score_batch(scorer: &Scorer, batch: &[Answer], tolerated: usize) -> Result<Ve
                 completion: &turn.completion,
                 action: verdict.action.as_ref(),
                 feedback: &turn.feedback,
+                calls_tools: turn.calls_tools,
             });
             Attempt {
                 turn: first_turn + turn,
@@ -123,8 +126,15 @@ fn score_batch(scorer: &Scorer, batch: &[Answer], tolerated: usize) -> Result<Ve
                 ..Attempt::given(task, &turns[turn].completion)
             }
         };
-        let scored = scorer.score_given(&Vec::from_iter(live.iter().map(attempt)), tolerated)?;
-        live.into_iter().zip(scored).for_each(|(index, verdict)| verdicts[index].push(verdict));
+        let calls_tools = |index: &usize| batch[*index].turns[turn].calls_tools && turn + 1 < batch[*index].turns.len();
+        let (callers, live): (Vec<_>, Vec<_>) = live.into_iter().partition(calls_tools);
+        let mut scored = scorer.score_given(&Vec::from_iter(live.iter().map(attempt)), tolerated)?;
+        // The calls are made again for the sake of their edits.
+        for attempt in callers.iter().map(attempt) {
+            let results = scorer.tools.as_ref().map(|tools| tools.call(&scorer.executor, &attempt, Syntax::Bare));
+            scored.push(Verdict::of_tool_calls(results.transpose()?.flatten().and_then(|results| results.action)));
+        }
+        live.into_iter().chain(callers).zip(scored).for_each(|(index, verdict)| verdicts[index].push(verdict));
     }
     let conclude = |(answer, mut turns): (&Answer, Vec<Verdict>)| {
         let total = answer.recorded.is_some().then(|| scorer.total(turns.iter()));

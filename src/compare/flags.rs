@@ -62,7 +62,7 @@ pub fn scoring(run: &Run, metric: &Metric) -> Option<Value> {
         .is_some_and(|when| when.contains("terms") || when.contains("reward"));
     let counts = |key: &str| match key.split('.').next() {
         Some("reward") => metric.figure == Figure::MeanReward || by_terms || key == "reward.solved_when",
-        table => matches!(table, Some("env" | "answer")),
+        table => matches!(table, Some("env" | "answer" | "tools")),
     };
     let settings = leaves(experiment).into_iter().filter(|(key, _)| counts(key) && !is_free(key));
     let settings = BTreeMap::from_iter(settings.map(|(key, value)| (key, super::grouping::portable(value))));

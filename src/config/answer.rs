@@ -31,6 +31,8 @@ pub enum AnswerFormat {
         /// The text to patch: a template over `task`.
         original: String,
     },
+    /// Edits to a `repository`: SEARCH/REPLACE blocks, a unified diff, or the whole function. It is valid if there is one.
+    Edits,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -34,6 +34,15 @@ pub enum Environment {
         #[serde(flatten)]
         errors: ErrorPolicy,
     },
+    /// Makes the answer's edits in a copy of a Python project, and runs that project's own tests in the sandbox.
+    Repository {
+        /// The project's folder, or the snapshot of it that `runner init --repo` wrote.
+        path: PathBuf,
+        #[serde(flatten)]
+        task: RepositoryTask,
+        #[serde(flatten)]
+        errors: ErrorPolicy,
+    },
     /// Runs the answer in the sandbox as a whole script, under a Python function that owns the data and grades it.
     Grader {
         /// `file.py:name`. It is called as `name(task, run)` and returns the outcome.
@@ -67,6 +76,34 @@ pub enum Environment {
         #[serde(flatten)]
         errors: ErrorPolicy,
     },
+}
+
+impl Environment {
+    /// With every other key as it is by default.
+    pub fn repository(path: PathBuf) -> Self {
+        Self::Repository { path, task: RepositoryTask::default(), errors: ErrorPolicy::default() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RepositoryTask {
+    /// The path of the file with the bug: a template over `task`.
+    pub file: String,
+    /// The function with the bug, such as `Cache.get`: a template over `task`.
+    pub function: String,
+    /// That function's code when the episode starts: a template over `task`.
+    pub baseline: String,
+    /// The list of pytest's node ids that fail with it, and must pass: a template over `task`.
+    pub failing_tests: String,
+}
+
+impl Default for RepositoryTask {
+    fn default() -> Self {
+        let [file, function, baseline, failing_tests] =
+            ["path", "function", "buggy_code", "failing_tests"].map(|field| format!("{{{{ task.{field} }}}}"));
+        Self { file, function, baseline, failing_tests }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -251,7 +288,9 @@ pub struct Sandbox {
     /// Address space for one completion, in MiB, on top of what preloaded packages take. For `stdio`, resident memory.
     #[schemars(range(min = 64, max = 16_777_216))]
     pub memory_mb: u64,
-    /// Lines of a pip requirements file. Unless `python3` has them, they are installed once into a cached environment.
+    /// The path of the interpreter, such as `.venv/bin/python`. The default is `python3` on the `PATH`.
+    pub python: Option<PathBuf>,
+    /// Lines of a pip requirements file. Unless the interpreter has them, they are installed once into a cached environment.
     pub requirements: Vec<String>,
     /// Modules imported once, ahead of all completions. A requirement that is also a module's name always is.
     pub preload: Vec<String>,
@@ -265,6 +304,7 @@ impl Default for Sandbox {
             timeout_secs: 5.0,
             case_timeout_secs: None,
             memory_mb: 512,
+            python: None,
             requirements: Vec::new(),
             preload: Vec::new(),
             allow_partial: false,

@@ -37,7 +37,8 @@ pub struct Suite {
     /// Takes at most this many tasks, picked by a hash of the id.
     #[schemars(range(min = 1))]
     pub limit: Option<usize>,
-    /// The most turns in an episode. More than one needs `prompt.feedback`.
+    /// The most turns in an episode. More than one needs `prompt.feedback` or `[tools]`. With those tools, the default is
+    /// `grpo.max_turns`.
     #[schemars(range(min = 1, max = 100))]
     pub max_turns: usize,
     /// Episodes per task. The default is the largest of `pass_at`, or 1.

@@ -31,6 +31,14 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    /// For answering tasks that need have only the fields that the prompt reads.
+    pub fn without_scoring(mut self) -> Self {
+        let experiment = &mut self.experiment;
+        (experiment.env, experiment.reward, experiment.check) = Default::default();
+        experiment.prompt.iter_mut().for_each(|prompt| prompt.feedback = None);
+        self
+    }
+
     /// Points the experiment at weights that a run of it wrote.
     pub fn use_weights(&mut self, folder: &Path, is_adapter: bool) {
         let folder = folder.to_string_lossy().into_owned();

@@ -23,6 +23,7 @@ mod reward;
 mod schema;
 mod sweep;
 mod tasks;
+mod tools;
 mod training;
 mod trl;
 mod validate;
@@ -50,6 +51,7 @@ pub use self::reward::*;
 pub use self::schema::file_schema;
 pub use self::sweep::*;
 pub use self::tasks::*;
+pub use self::tools::*;
 pub use self::training::*;
 
 /// The schema of a table whose keys are the user's own.
@@ -85,6 +87,8 @@ pub struct Experiment {
     /// What executes the answer.
     #[serde(default)]
     pub env: Environment,
+    /// Tools that the model may call between its turns, through its own chat template.
+    pub tools: Option<Tools>,
     /// Limits on the Python code that the model writes.
     #[serde(default)]
     pub sandbox: Sandbox,

@@ -90,6 +90,7 @@ impl Experiment {
                 paths.extend(tests.checker.iter_mut().map(|checker| ("env.checker".into(), &mut checker.file)));
                 paths.extend(toolchain.readable.iter_mut().map(|path| ("env.readable".into(), path)));
             }
+            Environment::Repository { path, .. } => paths.push(("env.path".into(), path)),
             Environment::Command { program, .. } => paths.push(program.folder_mut("env")),
             Environment::None | Environment::PythonTests { .. } | Environment::Openenv { .. } => {}
         }
@@ -98,6 +99,9 @@ impl Experiment {
                 paths.push((format!("reward.terms.{name}.function"), &mut function.file));
             }
         }
+        let tools = self.tools.iter_mut().flat_map(|tools| &mut tools.functions);
+        paths.extend(tools.map(|function| ("tools.functions".into(), &mut function.file)));
+        paths.extend(self.sandbox.python.iter_mut().map(|python| ("sandbox.python".into(), python)));
         paths.retain(|(_, path)| !is_on_hub(path));
         paths
     }

@@ -96,6 +96,16 @@ pub struct Generated {
 
 impl Engine<'_> {
     pub fn generate(self, requests: Vec<Request>, decoding: Decoding) -> Result<Generated> {
+        self.stream(requests, decoding, |_| Ok(()))
+    }
+
+    /// Before each pass, shows `watch` the tokens of every completion that goes on.
+    pub fn stream(
+        self,
+        requests: Vec<Request>,
+        decoding: Decoding,
+        mut watch: impl FnMut(&[u32]) -> Result<()>,
+    ) -> Result<Generated> {
         let (mut scheduler, mut live) = (Scheduler::new(self, requests, decoding)?, Vec::new());
         let (started, mut prefill_time) = (Instant::now(), Duration::ZERO);
         loop {
@@ -106,6 +116,7 @@ impl Engine<'_> {
                 let completions = scheduler.completions;
                 return Ok(Generated { completions, prefill_time, decode_time: started.elapsed() - prefill_time });
             }
+            live.iter().try_for_each(|branch| watch(&branch.completion.tokens))?;
             live = self.decode(&mut scheduler, live, decoding)?;
         }
     }

@@ -40,15 +40,17 @@ impl<'a> Attempt<'a> {
 /// An earlier turn of the same episode.
 pub struct Earlier<'a> {
     pub completion: &'a str,
-    /// What a server was sent for it.
+    /// What a server was sent for it, or the workspace after it.
     pub action: Option<&'a Fields>,
     pub feedback: &'a str,
+    /// The feedback is then their results.
+    pub calls_tools: bool,
 }
 
 pub struct Execution {
     pub answer: Answer,
     pub outcome: Outcome,
-    /// What a server was sent, which a later turn may have to send again.
+    /// What a later turn needs: the action that a server was sent, or the workspace.
     pub action: Option<Fields>,
 }
 
@@ -89,9 +91,9 @@ impl Executor {
     ) -> Result<Self> {
         let reference = or_fields(&experiment.check.reference, &REFERENCE_FIELDS);
         Ok(Self {
-            services: Services::new(experiment, progress),
+            services: Services::new(&experiment.sandbox, &experiment.env, progress),
             parser: Parser::new(&experiment.answer, compiler)?,
-            env: Env::new(&experiment.env, compiler)?,
+            env: Env::new(experiment, compiler)?,
             reference: Template::new(&reference, origins.site("check.reference"))?,
             prompter: None,
         })
@@ -105,9 +107,13 @@ impl Executor {
     /// The code that the sandbox would run. Its seeds are fixed, so that code and the task decide the outcome.
     pub fn sandboxed_code(
         &self,
-        &Attempt { task, completion, is_thinking, turn, .. }: &Attempt,
+        &Attempt { task, completion, is_thinking, turn, episode, ref earlier, .. }: &Attempt,
     ) -> Result<Option<String>> {
         let answer = self.parser.parse(task, completion, is_thinking)?;
+        // An episode with more turns has a workspace of its own.
+        if self.env.repository().is_some() && episode.is_none() && earlier.is_empty() {
+            return Ok(Some(serde_json::to_string(&answer.edits())?));
+        }
         self.env.sandboxed_code(&Scope { values: values(&task.fields, &answer, turn, None), subject: &task.subject })
     }
 

@@ -7,6 +7,7 @@ mod executor;
 mod grader;
 mod outcome;
 mod remote;
+mod repository;
 mod stdio;
 mod tests;
 mod turn;
@@ -20,9 +21,10 @@ pub use self::executor::{Attempt, Earlier, Execution, Executor, code_of, or_fiel
 use self::grader::Grader;
 pub use self::outcome::Outcome;
 use self::remote::Remote;
+pub use self::repository::{Opened, Report, Repository, survey, task_fields, time_limit};
 use self::tests::Tests;
 use self::turn::Turn;
-use crate::config::{self, Compiler, Environment, Program, Sees};
+use crate::config::{self, Compiler, Environment, Experiment, Program, Sees};
 use crate::data::{Fields, fields_of};
 use crate::error::Refusal;
 use crate::services::Services;
@@ -40,17 +42,19 @@ enum Kind {
     None,
     Tests(Box<Tests>),
     Grader(Box<Grader>),
+    Repository(Box<Repository>),
     Command(Program),
     Remote(Box<Remote>),
 }
 
-/// With the action that a server was sent, which a later turn may have to send again.
+/// With what a later turn needs: the action that a server was sent, or the workspace.
 type Executed = (Outcome, Option<Fields>);
 
 impl Env {
-    pub fn new(env: &Environment, compiler: &mut Compiler) -> Result<Self, Refusal> {
+    pub fn new(Experiment { env, sandbox, .. }: &Experiment, compiler: &mut Compiler) -> Result<Self, Refusal> {
         let (when, errors) = match env {
             Environment::None => (&None, None),
+            Environment::Repository { errors, .. } => (&None, Some(errors)),
             Environment::PythonTests { candidate, errors, .. }
             | Environment::Stdio { candidate, errors, .. }
             | Environment::Grader { candidate, errors, .. } => (&candidate.when, Some(errors)),
@@ -72,6 +76,9 @@ impl Env {
                     let candidate = Candidate::new(candidate, compiler)?;
                     Kind::Grader(Grader::new(grader, *timeout_secs, candidate, compiler.origins)?.into())
                 }
+                Environment::Repository { task, .. } => {
+                    Kind::Repository(Repository::new(task, sandbox.timeout_secs, compiler)?.into())
+                }
                 Environment::Command { program, .. } => Kind::Command(program.clone()),
                 Environment::Openenv { remote, .. } => Kind::Remote(Remote::new(remote, compiler)?.into()),
             })
@@ -85,8 +92,13 @@ impl Env {
             Kind::None => Outcome::default(),
             Kind::Tests(tests) => tests.blank(),
             Kind::Grader(_) | Kind::Command(_) => grader::blank(),
+            Kind::Repository(_) => Repository::blank(),
             Kind::Remote(_) => remote::blank(),
         }
+    }
+
+    pub fn repository(&self) -> Option<&Repository> {
+        if let Kind::Repository(repository) = &self.kind { Some(repository) } else { None }
     }
 
     /// Whether outcomes can have this field.
@@ -96,11 +108,11 @@ impl Env {
 
     /// Whether the model's code runs in our sandbox.
     pub fn is_sandboxed(&self) -> bool {
-        matches!(self.kind, Kind::Tests(_) | Kind::Grader(_))
+        matches!(self.kind, Kind::Tests(_) | Kind::Grader(_) | Kind::Repository(_))
     }
 
     pub fn names_cheats(&self) -> bool {
-        matches!(self.kind, Kind::Tests(_))
+        matches!(self.kind, Kind::Tests(_) | Kind::Repository(_))
     }
 
     /// How many answers to execute at once, if that is not the number of cores.
@@ -113,6 +125,7 @@ impl Env {
         match &self.kind {
             Kind::Tests(tests) => tests.check(task),
             Kind::Grader(grader) => grader.candidate.files(task).map(drop),
+            Kind::Repository(repository) => repository.check(task),
             Kind::None | Kind::Command(_) | Kind::Remote(_) => Ok(()),
         }
     }
@@ -121,6 +134,7 @@ impl Env {
         match &self.kind {
             Kind::None | Kind::Command(_) => Ok(()),
             Kind::Tests(_) | Kind::Grader(_) => services.sandbox().map(drop),
+            Kind::Repository(repository) => repository.survey(services).map(drop),
             Kind::Remote(remote) => remote.start(services),
         }
     }
@@ -133,7 +147,7 @@ impl Env {
         let candidate = match &self.kind {
             Kind::Tests(tests) => &tests.candidate,
             Kind::Grader(grader) => &grader.candidate,
-            Kind::None | Kind::Command(_) | Kind::Remote(_) => return Ok(None),
+            Kind::None | Kind::Repository(_) | Kind::Command(_) | Kind::Remote(_) => return Ok(None),
         };
         Ok(self.applies(scope)?.then(|| candidate.code.render(scope)).transpose()?)
     }
@@ -149,6 +163,7 @@ impl Env {
             Kind::Tests(tests) => tests.run(turn)?,
             Kind::Grader(grader) => grader.run(turn)?,
             Kind::Command(program) => command::run(program, turn)?,
+            Kind::Repository(repository) => return repository.run(turn),
             Kind::Remote(remote) => return remote.run(turn),
         };
         Ok((outcome, None))

@@ -30,10 +30,7 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
     verify(&weights)?;
     let is_adapter = weights.join(adapter::CONFIG).exists();
     let out = options.out.clone().unwrap_or_else(|| files.root.join(if options.merge { "merged" } else { "export" }));
-    let out = std::path::absolute(&out)?.components().collect::<PathBuf>();
-    if std::fs::read_dir(&out).map_or(out.exists(), |mut entries| entries.next().is_some()) {
-        return Err(refusal(format!("{} exists and is not empty", out.display())).help("choose another --out").into());
-    }
+    let out = unused_folder(out)?;
     let is_quantized = loaded.experiment.model.as_ref().is_some_and(|model| model.quantization != Quantization::None);
     let contents = match (is_adapter, options.merge, is_quantized) {
         (true, false, _) => "a LoRA adapter in PEFT's layout",
@@ -61,6 +58,14 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
         store::write_file(&folder.join("README.md"), card.as_bytes())
     })?;
     progress.note(&format!("exported {}/: {contents}", spelling(&which)));
+    Ok(out)
+}
+
+pub(super) fn unused_folder(out: PathBuf) -> Result<PathBuf> {
+    let out = std::path::absolute(&out)?.components().collect::<PathBuf>();
+    if std::fs::read_dir(&out).map_or(out.exists(), |mut entries| entries.next().is_some()) {
+        return Err(refusal(format!("{} exists and is not empty", out.display())).help("choose another --out").into());
+    }
     Ok(out)
 }
 

@@ -6,43 +6,58 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Job, Started, to_evaluate};
-use crate::config::{Environment, Eval, Overrides, Source, SourceOptions, Split, Suite};
+use crate::config::{Eval, Loaded, Overrides, Source, SourceOptions, Split, Suite};
+use crate::error::refusal;
 use crate::model::{Policy, prompts_together};
-use crate::plan::{Options, Purpose};
+use crate::plan::{Options, Purpose, Record};
 use crate::rollout::OomBackoff;
 use crate::system::progress::{Progress, Unit};
 
 pub struct Generation {
-    pub tasks: PathBuf,
     pub num_generations: usize,
     pub temperature: f64,
     pub max_completion_length: Option<usize>,
 }
 
 /// `target` is what `runner eval` takes.
-pub fn plan_generation(target: &Path, overrides: &Overrides, asked: Generation, progress: &Progress) -> Result<Job> {
-    let (mut loaded, record) = to_evaluate(target, overrides)?;
-    let experiment = &mut loaded.experiment;
-    let is_on_hub = asked.tasks.starts_with(crate::config::HUB_PREFIX);
-    let path = if is_on_hub { asked.tasks } else { std::path::absolute(asked.tasks)? };
-    let id_field = experiment.tasks.values().find_map(|source| source.options().id_field.clone());
-    let options = SourceOptions { id_field, ..SourceOptions::default() };
-    experiment.tasks = [("new".into(), Source::File { path, options })].into();
+pub fn plan_generation(
+    target: &Path,
+    overrides: &Overrides,
+    tasks: PathBuf,
+    asked: Generation,
+    progress: &Progress,
+) -> Result<Job> {
+    let (loaded, record) = to_evaluate(target, overrides)?;
+    if loaded.experiment.tools.is_some() {
+        return Err(refusal("this model calls tools, and `generate` runs nothing").help("use `runner eval`").into());
+    }
+    let path = if tasks.starts_with(crate::config::HUB_PREFIX) { tasks } else { std::path::absolute(tasks)? };
+    let id_field = loaded.experiment.tasks.values().find_map(|source| source.options().id_field.clone());
+    let source = Source::File { path, options: SourceOptions { id_field, ..SourceOptions::default() } };
+    plan_answers((loaded.without_scoring(), record), source, asked, progress)
+}
+
+/// A plan that trains nothing, and whose one suite has the tasks of `source`.
+pub(super) fn plan_answers(
+    (mut loaded, record): (Loaded, Option<Record>),
+    source: Source,
+    asked: Generation,
+    progress: &Progress,
+) -> Result<Job> {
+    let (sampling, experiment) = (loaded.experiment.last_sampling(), &mut loaded.experiment);
+    let has_turns = experiment.tools.is_some() || experiment.prompt.iter().any(|prompt| prompt.feedback.is_some());
     let suite = Suite {
         split: Split::Train,
         num_generations: Some(asked.num_generations),
         temperature: asked.temperature,
-        max_completion_length: asked
-            .max_completion_length
-            .or(experiment.last_sampling().map(|sampling| sampling.max_completion_length)),
+        max_completion_length: asked.max_completion_length.or(sampling.as_ref().map(|keys| keys.max_completion_length)),
+        max_turns: sampling.filter(|_| has_turns).map_or(1, |keys| keys.max_turns),
         ..Suite::default()
     };
+    experiment.tasks = [("new".into(), source)].into();
     experiment.eval = Eval { suites: [("new".into(), suite)].into(), ..Eval::default() };
-    // New tasks need have only the fields that the prompt reads.
     experiment.remove_phases();
-    experiment.env = Environment::None;
-    (experiment.reward, experiment.check, experiment.log) = Default::default();
-    experiment.prompt.iter_mut().for_each(|prompt| prompt.feedback = None);
+    experiment.log = Default::default();
     let mut job = Job::new(loaded, Options::new(Purpose::Generate), progress)?;
     job.plan.expected_weights = record.map(|record| record.fingerprints).unwrap_or_default();
     Ok(job)

@@ -1,10 +1,13 @@
 //! Carries a plan out: loads the model, claims or reopens the run directory, and runs the phases.
 
+mod chat;
 mod checkpoint;
 mod earlier;
 mod evaluate;
 mod export;
+mod fix;
 mod generate;
+mod gguf;
 mod job;
 mod probe;
 mod push;
@@ -16,10 +19,13 @@ use std::path::Path;
 
 use anyhow::Result;
 
+pub use self::chat::Chat;
 use self::checkpoint::State;
 pub use self::evaluate::to_evaluate;
 pub use self::export::{ExportOptions, export};
+pub use self::fix::{Search, fix};
 pub use self::generate::{Generation, generate, plan_generation};
+pub use self::gguf::export_gguf;
 pub use self::job::Job;
 pub use self::probe::{Figures, Probe, plan_probe, probe};
 pub use self::push::{check_push, push};

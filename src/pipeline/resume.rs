@@ -50,6 +50,7 @@ const FREE_KEYS: &[&str] = &[
     "env.max_error_rate",
     "env.folder",
     "env.readable",
+    "env.path",
     "reward.terms.*.timeout_secs",
     "check.*",
     "tasks.*.route",
@@ -57,6 +58,8 @@ const FREE_KEYS: &[&str] = &[
     "*.save_steps",
     "*.save_total_limit",
     "sandbox.allow_partial",
+    "sandbox.python",
+    "tools.timeout_secs",
     "eval.patience",
     "export.*",
     "log.report_to",
@@ -65,7 +68,7 @@ const FREE_KEYS: &[&str] = &[
 ];
 
 /// The tables whose keys `--accept-changes` lets change.
-const SCORING: [&str; 4] = ["reward.", "env.", "answer.", "sandbox."];
+const SCORING: [&str; 5] = ["reward.", "env.", "answer.", "sandbox.", "tools."];
 
 #[derive(Default)]
 pub struct Resume {

@@ -5,13 +5,14 @@ use anyhow::Result;
 use super::suites::{self, Members};
 use super::{Purpose, columns, methods};
 use crate::audit::{Audit, Auditor};
-use crate::config::{BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
+use crate::config::{AnswerFormat, BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
 use crate::error::Refusal;
 use crate::reward::Scorer;
 use crate::rollout::Example;
 use crate::system::progress::Progress;
 use crate::task::{Prompter, Stage, Task, TaskSet, plan_stages};
+use crate::tools::Tools;
 
 pub struct Checked {
     pub loaded: Loaded,
@@ -37,8 +38,14 @@ impl Checked {
         let mut tasks = TaskSet::load(&loaded, &scorer.executor.services, &scorer.executor)?;
         columns::fill_in(&mut loaded, &tasks)?;
         let experiment = &loaded.experiment;
+        let tools = scorer.tools.as_ref().map(Tools::schemas);
         scorer.executor.prompter =
-            experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, &loaded, &tasks)).transpose()?;
+            experiment.prompt.as_ref().map(|prompt| Prompter::new(prompt, &loaded, &tasks, tools)).transpose()?;
+        let edits_nothing =
+            matches!(experiment.answer, AnswerFormat::Edits) && scorer.executor.env.repository().is_none();
+        if edits_nothing && !matches!(experiment.env, Environment::None) {
+            return Err(loaded.origins.refuse("answer.type", "`edits` needs an [env] of type `repository`").into());
+        }
         if let Some(prompter) = &scorer.executor.prompter {
             let prompts = map_in_order(&tasks.tasks, |task| prompter.hash(task))?;
             if !loaded.is_first_release {
@@ -102,6 +109,13 @@ impl Checked {
         let phases = experiment.methods().into_iter();
         let mut all =
             phases.filter_map(|method| Some((method.key("max_turns"), method.sampling()?.0.max_turns))).chain(suites);
+        if self.scorer.tools.is_some() {
+            return all.find(|(_, turns)| *turns == 1).map_or(Ok(()), |(key, _)| {
+                Err(origins
+                    .refuse(&key, format!("`{key}` is 1, which leaves no turn for calling a tool"))
+                    .help("each round of calls takes a turn, and so does the answer"))
+            });
+        }
         match all.find(|(_, turns)| *turns > 1 && self.scorer.feedback.is_none()) {
             Some((key, _)) => Err(origins
                 .refuse(&key, format!("`{key}` is above 1, but there is no `prompt.feedback` to open a later turn"))

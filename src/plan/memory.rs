@@ -5,6 +5,7 @@
 use serde::Serialize;
 
 use super::{ModelPlan, TeacherPlan};
+use crate::config::Experiment;
 use crate::config::{Quantization, Teaching};
 use crate::engine::PREFILL_TOKENS;
 use crate::kernels::Precision;
@@ -23,6 +24,7 @@ const PROMPT_TOKEN_BYTES: usize = 12;
 const GPU_RUNTIME_BYTES: usize = 600 << 20;
 /// What is allowed for the text between two turns, whose length is not known beforehand.
 const FEEDBACK_TOKENS: usize = 256;
+const CHARS_PER_TOKEN: usize = 3;
 
 /// Prompts that are handled together, and their completions.
 #[derive(Clone, Copy)]
@@ -41,8 +43,10 @@ impl Workload {
     }
 
     /// From that of a single turn. All of an episode's turns follow its prompt as one sequence.
-    pub fn in_turns(self, turns: usize) -> Self {
-        Self { completion_tokens: turns * self.completion_tokens + (turns - 1) * FEEDBACK_TOKENS, turns, ..self }
+    pub fn in_turns(self, turns: usize, experiment: &Experiment) -> Self {
+        let results = experiment.tools.as_ref().map_or(0, |tools| tools.max_result_chars / CHARS_PER_TOKEN);
+        let between = FEEDBACK_TOKENS.max(results);
+        Self { completion_tokens: turns * self.completion_tokens + (turns - 1) * between, turns, ..self }
     }
 
     /// The prompts, and the completions, in a batch of at most `size` completions.

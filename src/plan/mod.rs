@@ -164,6 +164,10 @@ impl Plan {
         let mut model =
             ModelPlan::new(&mut checked.loaded, purpose, profile_limit.is_some(), &mut checked.warnings, progress)?;
         let tokenizer = Tokenizer::load(&model.repository, model.blueprint.config().vocab_size, created_at.clone())?;
+        if checked.scorer.tools.is_some() && tokenizer.tool_call_syntax().is_none() {
+            let problem = format!("the chat template of {} shows no tool calls that we read", model.repository.name);
+            return Err(checked.loaded.origins.refuse("tools", problem).help("Qwen's and Llama 3's do").into());
+        }
         model.repository.keep(TOKENIZER_FILES.into_iter().chain(CONFIG_FILES))?;
         let mut examples = examples::tokenize(&mut checked, purpose, &tokenizer, model.blueprint.config())?;
         let left_out = match (resumed, &evaluated) {
@@ -288,7 +292,7 @@ impl Plan {
                 turns: 1,
                 teaching: None,
             };
-            sampling.push(work.in_turns(settings.max_turns));
+            sampling.push(work.in_turns(settings.max_turns, self.experiment()));
             evaluated.extend(sampling.last().copied().filter(|_| self.purpose != Purpose::Generate));
         }
         estimator.hold_episodes(evaluated);

@@ -2,7 +2,7 @@
 
 use super::memory::Workload;
 use super::{TeacherPlan, checked};
-use crate::config::{Loaded, Method, Training};
+use crate::config::{Experiment, Loaded, Method, Training};
 use crate::engine::Decoding;
 use crate::error::Refusal;
 use crate::rollout::Example;
@@ -66,7 +66,7 @@ impl PhasePlan {
 }
 
 /// What a step holds at the most.
-fn workload(method: &Method, examples: &[Example], teacher: Option<&TeacherPlan>) -> Workload {
+fn workload(experiment: &Experiment, method: &Method, examples: &[Example], teacher: Option<&TeacherPlan>) -> Workload {
     let labelled = Workload {
         prompts: method.prompts_per_step(),
         group_size: 1,
@@ -79,7 +79,7 @@ fn workload(method: &Method, examples: &[Example], teacher: Option<&TeacherPlan>
     let teachers = teacher.iter().filter(|_| method.teaching().is_some()).flat_map(|teacher| teacher.examples.values());
     let prompt_tokens = examples.iter().chain(teachers).map(|example| example.prompt.len()).max().unwrap_or(0);
     Workload { group_size, prompt_tokens, completion_tokens: sampling.max_completion_length, ..labelled }
-        .in_turns(sampling.max_turns)
+        .in_turns(sampling.max_turns, experiment)
 }
 
 pub fn longest(examples: &[Example], length: fn(&Example) -> usize) -> usize {
@@ -99,8 +99,13 @@ pub fn plan_phases(
     }
     let mut start = 0;
     let phases = experiment.methods().into_iter().map(|method| {
-        let mut phase =
-            PhasePlan { work: workload(&method, examples, teacher), method, start, steps: 0, micro_batch_size: 1 };
+        let mut phase = PhasePlan {
+            work: workload(experiment, &method, examples, teacher),
+            method,
+            start,
+            steps: 0,
+            micro_batch_size: 1,
+        };
         phase.steps =
             checked::count_steps(phase.training(), phase.prompts_per_step(), phase.iterations(), epoch_length);
         start = phase.end();

@@ -1,4 +1,5 @@
-//! The content of the user's own scoring code: reward functions, graders, checkers and commands, and what those import.
+//! The content of the user's own scoring code: reward functions, graders, checkers, commands, tools and a repository,
+//! and what those import.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,6 +7,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::codebase::Codebase;
 use crate::config::{CommandLine, Environment, Experiment, Term};
 
 const SCRIPT_ENDINGS: [&str; 7] = ["py", "sh", "bash", "js", "mjs", "rb", "pl"];
@@ -23,14 +25,25 @@ pub fn hash(experiment: &Experiment) -> Scripts {
         Environment::Command { program, .. } => {
             Some((program.folder.clone(), named_by(&program.command, &program.folder)))
         }
-        Environment::None | Environment::PythonTests { .. } | Environment::Openenv { .. } => None,
+        Environment::None
+        | Environment::PythonTests { .. }
+        | Environment::Repository { .. }
+        | Environment::Openenv { .. } => None,
     };
     let terms = experiment.reward.terms.iter().filter_map(|(name, term)| match term {
         Term::Python { function, .. } => Some((format!("reward.terms.{name}"), beside(&function.file))),
         _ => None,
     });
-    let all = env.map(|env| ("env".to_owned(), env)).into_iter().chain(terms);
-    all.map(|(key, (folder, files))| (key, follow(&folder, files))).filter(|(_, files)| !files.is_empty()).collect()
+    let tools = experiment.tools.iter().flat_map(|tools| &tools.functions);
+    let tools = tools.map(|function| (format!("tools.{}", function.name), beside(&function.file)));
+    let all = env.map(|env| ("env".to_owned(), env)).into_iter().chain(terms).chain(tools);
+    let mut scripts = Scripts::from_iter(all.map(|(key, (folder, files))| (key, follow(&folder, files))));
+    if let Environment::Repository { path, .. } = &experiment.env {
+        let hash = Codebase::open(path).map(|codebase| ("the repository".to_owned(), codebase.hash()));
+        scripts.insert("env".into(), hash.into_iter().collect());
+    }
+    scripts.retain(|_, files| !files.is_empty());
+    scripts
 }
 
 /// Each file that differs, with the key that names it.

@@ -32,12 +32,16 @@ pub fn resolve(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet)
     if experiment.eval.suites.is_empty() && tasks.tasks.iter().any(|task| task.held_out) {
         experiment.eval.suites.insert("holdout".into(), Suite::default());
     }
-    let Sampling { min_completion_length, max_completion_length, .. } = experiment.last_sampling().unwrap_or_default();
+    let Sampling { min_completion_length, max_completion_length, max_turns, .. } =
+        experiment.last_sampling().unwrap_or_default();
     let mut members = Members::new();
     for (name, suite) in &mut experiment.eval.suites {
         let (key, max) =
             (format!("eval.suites.{name}"), *suite.max_completion_length.get_or_insert(max_completion_length));
         check_lengths(&key, *suite.min_completion_length.get_or_insert(min_completion_length.min(max)), max, origins)?;
+        if experiment.tools.is_some() && !origins.is_written(&format!("{key}.max_turns")) {
+            suite.max_turns = suite.max_turns.max(max_turns);
+        }
         resolve_sampling(suite, &key, origins)?;
         suite.by.iter().try_for_each(|field| tasks.check_field(field, &format!("{key}.by"), origins))?;
         members.insert(name.clone(), select(suite, &key, origins, tasks)?);

@@ -98,8 +98,12 @@ fn arguments(batch: &[&Evidence], prompter: Option<&Prompter>, clock: Clock) -> 
 
     let (mut prompts, mut completions) = (Vec::new(), Vec::new());
     for Evidence { attempt, .. } in batch {
-        let turns =
-            attempt.earlier.iter().flat_map(|turn| [(Role::Assistant, turn.completion), (Role::User, turn.feedback)]);
+        let turns = attempt.earlier.iter().flat_map(|turn| {
+            [
+                (Role::Assistant, turn.completion),
+                (if turn.calls_tools { Role::Tool } else { Role::User }, turn.feedback),
+            ]
+        });
         let mut prompt = prompter.map_or(Ok(Text::Raw(String::new())), |prompter| prompter.render(attempt.task))?;
         match &mut prompt {
             Text::Raw(text) => {

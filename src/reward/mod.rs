@@ -26,6 +26,7 @@ use crate::error::{Refusal, refusal};
 use crate::system::progress::Progress;
 use crate::task::{Task, TaskSet};
 use crate::template::{Scope, Template};
+use crate::tools::Tools;
 
 /// Where training stands, as reward functions find it in `trainer_state`.
 #[derive(Clone, Copy, Default, Serialize)]
@@ -65,9 +66,16 @@ pub struct Verdict {
     values: Value,
     #[serde(skip)]
     pub action: Option<Fields>,
+    /// The turn was no answer, so it has no score.
+    #[serde(skip)]
+    pub calls_tools: bool,
 }
 
 impl Verdict {
+    pub fn of_tool_calls(action: Option<Fields>) -> Self {
+        Self { action, calls_tools: true, ..Self::default() }
+    }
+
     pub fn scope<'a>(&self, task: &'a Task) -> Scope<'a> {
         Scope { values: self.values.clone(), subject: &task.subject }
     }
@@ -87,6 +95,7 @@ struct Evidence<'a> {
 
 pub struct Scorer {
     pub executor: Executor,
+    pub tools: Option<Tools>,
     rubric: Rubric,
     host: Host,
     /// For an environment that waits on the network, and so is not bound by the cores.
@@ -123,10 +132,11 @@ impl Scorer {
             .clone()
             .paths_mut()
             .into_iter()
-            .filter(|(key, _)| key != "env.readable")
+            .filter(|(key, _)| key != "env.readable" && key != "sandbox.python")
             .map(|(_, path)| path.clone())
             .collect();
         Ok(Self {
+            tools: Tools::new(loaded, &executor.services)?,
             executor,
             rubric,
             host: Host::default(),
@@ -182,6 +192,6 @@ impl Scorer {
     /// The reward of an episode whose turns have these verdicts.
     pub fn total<'a>(&self, turns: impl Iterator<Item = &'a Verdict> + Clone) -> Option<f64> {
         let solved = turns.clone().last().is_some_and(|verdict| verdict.solved);
-        self.rubric.total(&Vec::from_iter(turns.map(|verdict| verdict.reward)), solved)
+        self.rubric.total(&Vec::from_iter(turns.filter(|turn| !turn.calls_tools).map(|turn| turn.reward)), solved)
     }
 }

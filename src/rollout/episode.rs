@@ -45,7 +45,7 @@ pub struct Turn {
     /// The chat template opened a thinking section before it.
     pub starts_in_thinking: bool,
     pub verdict: Verdict,
-    /// What the model was told next. Empty after the last turn.
+    /// What the model was told next, which may be the results of its tool calls. Empty after the last turn.
     pub feedback: String,
     /// The tokens between this completion and the next. They are not the model's own.
     pub feedback_tokens: Vec<u32>,
@@ -92,6 +92,8 @@ struct TurnRow<'a> {
     truncated: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     starts_in_thinking: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    calls_tools: bool,
     outcome: &'a Outcome,
     reward: Option<f64>,
     #[serde(skip_serializing_if = "str::is_empty")]
@@ -162,6 +164,7 @@ impl Episode {
         let turns = self.turns.iter().enumerate().map(
             |(index, Turn { completion, text, verdict, feedback, starts_in_thinking, .. })| TurnRow {
                 starts_in_thinking: *starts_in_thinking,
+                calls_tools: verdict.calls_tools,
                 completion: text,
                 truncated: !completion.stopped,
                 outcome: &verdict.outcome,

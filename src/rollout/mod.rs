@@ -1,4 +1,5 @@
-//! Plays episodes, for training and evaluation alike: the engine writes, the scorer scores, and feedback opens the next turn.
+//! Plays episodes, for training and evaluation alike: the engine writes, the scorer scores, and feedback or the results
+//! of tool calls open the next turn.
 
 mod episode;
 mod oom_backoff;
@@ -7,16 +8,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rayon::prelude::*;
 
 pub use self::episode::{Episode, Example, Stop, Turn, can_be_solved, cheat_rates};
 pub use self::oom_backoff::{OomBackoff, is_out_of_memory};
+use crate::chat::tool_calls::Syntax;
+use crate::data::map_in_order;
 use crate::engine::{Completion, Decoding, Engine, Member, Request};
 use crate::env::{Attempt, Earlier};
+use crate::error::BrokenTask;
 use crate::math::seed::Seed;
 use crate::model::{Policy, Tokenizer};
-use crate::reward::{Clock, Scorer};
+use crate::reward::{Clock, Scorer, Verdict};
 use crate::store::Metrics;
 use crate::task::Prompter;
+use crate::tools::Results;
 
 /// Tells one episode's session on a server from another's. It affects no result.
 static EPISODES_BEGUN: AtomicU64 = AtomicU64::new(0);
@@ -46,6 +52,28 @@ fn requests<'a>(episodes: &mut [Episode], examples: &[(&'a Example, Seed)], turn
         Request { prompt: &example.prompt, members: members.collect() }
     });
     groups.filter(|request| !request.members.is_empty()).collect()
+}
+
+/// With the results as text and as tokens. `None` if the turn is to be scored: it calls no tool, or the results do not fit.
+fn call_tools(
+    (scorer, tokenizer): (&Scorer, &Tokenizer),
+    episode: &Episode,
+    attempt: &Attempt,
+    syntax: Syntax,
+    room: usize,
+) -> Result<Option<(Verdict, String, Vec<u32>)>> {
+    let Scorer { executor, tools: Some(tools), .. } = scorer else { return Ok(None) };
+    let results = match tools.call(executor, attempt, syntax) {
+        // Scoring the turn meets the same error, and counts it.
+        Err(error) if error.is::<BrokenTask>() => None,
+        results => results?,
+    };
+    let Some(Results { messages, action }) = results else { return Ok(None) };
+    let prompt = executor.prompter.as_ref().expect("the example was made with it").render(attempt.task)?;
+    let tokens = tokenizer.encode_tool_results(&messages, &prompt)?;
+    let length = episode.transcript(episode.turns.len()).len() + attempt.tokens.map_or(0, <[_]>::len) + tokens.len();
+    let text = Vec::from_iter(messages.into_iter().filter_map(|message| message.content)).join("\n");
+    Ok((length <= room).then(|| (Verdict::of_tool_calls(action), text, tokens)))
 }
 
 impl Rollouts<'_> {
@@ -84,11 +112,11 @@ impl Rollouts<'_> {
             })?;
 
             let started = Instant::now();
-            let turns =
-                self.score_turn(&episodes, &live, generated.completions, (max_turns > 1).then_some(first_session))?;
+            let room = policy.architecture().config.max_position_embeddings.saturating_sub(decoding.max_length);
+            let (room, session) = ((turn < max_turns).then_some(room), (max_turns > 1).then_some(first_session));
+            let turns = self.score_turn(&episodes, &live, generated.completions, session, room)?;
             for (index, played) in live.into_iter().zip(turns) {
-                let room = policy.architecture().config.max_position_embeddings.saturating_sub(decoding.max_length);
-                self.advance(&mut episodes[index], played, (turn < max_turns).then_some(room))?;
+                self.advance(&mut episodes[index], played, room)?;
             }
             let spent = [generated.prefill_time, generated.decode_time, started.elapsed()];
             times.iter_mut().zip(spent).for_each(|(total, time)| *total += time);
@@ -107,6 +135,7 @@ impl Rollouts<'_> {
         live: &[usize],
         completions: Vec<Completion>,
         first_session: Option<u64>,
+        room: Option<usize>,
     ) -> Result<Vec<Turn>> {
         let in_chat = self.scorer.executor.prompter.as_ref().is_some_and(Prompter::is_chat);
         let decode = |(&index, completion): (&usize, &Completion)| {
@@ -119,6 +148,7 @@ impl Rollouts<'_> {
                 completion: &turn.text,
                 action: turn.verdict.action.as_ref(),
                 feedback: &turn.feedback,
+                calls_tools: turn.verdict.calls_tools,
             });
             Ok(Attempt {
                 task: &example.task,
@@ -131,20 +161,28 @@ impl Rollouts<'_> {
             })
         });
         let attempts = attempts.collect::<Result<Vec<_>>>()?;
-        let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
-        let verdicts = self.scorer.score_all(&attempts, self.clock, self.scorer.tolerance(episodes.len()) - lost);
-        let verdicts = crate::system::interrupt::outrank(verdicts)?;
         let opened = Vec::from_iter(attempts.iter().map(|attempt| attempt.is_thinking));
-        drop(attempts);
-        let turns = completions.into_iter().zip(texts).zip(verdicts).zip(opened);
+        let Self { scorer, tokenizer, .. } = *self;
+        let syntax = scorer.tools.as_ref().and_then(|_| tokenizer.tool_call_syntax());
+        let call = |index: usize| match room.zip(syntax).filter(|_| completions[index].stopped) {
+            Some((room, syntax)) => {
+                call_tools((scorer, tokenizer), &episodes[live[index]], &attempts[index], syntax, room)
+            }
+            None => Ok(None),
+        };
+        let called = map_in_order((0..live.len()).into_par_iter().with_max_len(1), call)?;
+        let answers = attempts.into_iter().zip(&called).filter(|(_, called)| called.is_none());
+        let answers = Vec::from_iter(answers.map(|(attempt, _)| attempt));
+        let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
+        let verdicts = self.scorer.score_all(&answers, self.clock, self.scorer.tolerance(episodes.len()) - lost);
+        let mut verdicts = crate::system::interrupt::outrank(verdicts)?.into_iter();
+        drop(answers);
+        let turns = completions.into_iter().zip(texts).zip(called).zip(opened);
         Ok(turns
-            .map(|(((completion, text), verdict), starts_in_thinking)| Turn {
-                starts_in_thinking,
-                completion,
-                text,
-                verdict,
-                feedback: String::new(),
-                feedback_tokens: Vec::new(),
+            .map(|(((completion, text), called), starts_in_thinking)| {
+                let scored = || (verdicts.next().expect("each answer has one"), String::new(), Vec::new());
+                let (verdict, feedback, feedback_tokens) = called.unwrap_or_else(scored);
+                Turn { starts_in_thinking, completion, text, verdict, feedback, feedback_tokens }
             })
             .collect())
     }
@@ -152,6 +190,7 @@ impl Rollouts<'_> {
     /// Adds the turn, and either ends the episode or opens the next one. `room` is for its prompt, if it may have one.
     fn advance(&self, episode: &mut Episode, mut turn: Turn, room: Option<usize>) -> Result<()> {
         episode.stop = match (&turn.verdict, self.scorer.feedback.as_ref().zip(room)) {
+            (verdict, _) if verdict.calls_tools => None,
             (verdict, _) if verdict.error.is_some() => Some(Stop::Error),
             (verdict, _) if verdict.solved => Some(Stop::Solved),
             (_, None) => Some(Stop::MaxTurns),

@@ -64,8 +64,9 @@ impl Execution {
 
 /// Drops objects' addresses, and writes a child's folder as `.`.
 pub(super) fn steady(text: &str, scratch: &Path) -> String {
-    static VARYING: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r" at 0x[0-9a-f]+|\x00/\.tmp\w+/(work|grader)").expect("a valid pattern"));
+    static VARYING: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r" at 0x[0-9a-f]+|\x00/\.tmp\w+/(work|grader|tests/project|tests)").expect("a valid pattern")
+    });
     let text = text.replace(&*scratch.to_string_lossy(), "\0");
     VARYING.replace_all(&text, |found: &regex::Captures| if found.get(1).is_some() { "." } else { "" }).into_owned()
 }

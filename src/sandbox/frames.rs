@@ -111,6 +111,8 @@ pub enum Reply {
     Touched,
     /// The test that has started does not depend on the answer.
     Independent,
+    /// The indexes of the traced functions that were called since the last such reply.
+    Called(Vec<usize>),
     Done,
 }
 
@@ -124,6 +126,8 @@ pub fn parse(line: &str, nonce: &str) -> Option<(Duration, Reply)> {
 /// Cuts bytes into lines as they arrive.
 #[derive(Default)]
 pub struct Frames {
+    /// Allowed beyond [`MAX_REPLY_BYTES`].
+    more_bytes: usize,
     received: Vec<u8>,
     /// Where the next line starts, and how far it is known not to end.
     start: usize,
@@ -131,10 +135,14 @@ pub struct Frames {
 }
 
 impl Frames {
+    pub fn allowing(more_bytes: usize) -> Self {
+        Self { more_bytes, ..Self::default() }
+    }
+
     /// Returns whether the bytes were within the limit.
     #[must_use]
     pub fn accept(&mut self, bytes: &[u8]) -> bool {
-        let fits = self.received.len() + bytes.len() <= MAX_REPLY_BYTES;
+        let fits = self.received.len() + bytes.len() <= MAX_REPLY_BYTES + self.more_bytes;
         self.received.extend(if fits { bytes } else { &[] });
         fits
     }

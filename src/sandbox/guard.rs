@@ -15,6 +15,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
+use super::installed::View;
 use super::shift::Role;
 use super::{FileGuard, fallback};
 
@@ -104,14 +105,15 @@ const OLD_CALLS: [&[c_long]; 4] = [
 const OLD_CALLS: [&[c_long]; 4] = [&[], &[], &[], &[]];
 
 /// Rules that allow reading `readable` and writing `scratch`. `None` if the kernel has no Landlock.
-pub fn ruleset(readable: &[PathBuf], scratch: &Path) -> Result<Option<OwnedFd>> {
+pub fn ruleset(readable: &View, scratch: &Path) -> Result<Option<OwnedFd>> {
     let everything = AccessFs::from_all(NEWEST_TESTED);
     let ruleset = Ruleset::default()
         .handle_access(everything)?
         .handle_access(AccessNet::from_all(NEWEST_TESTED))?
         .scope(Scope::from_all(NEWEST_TESTED))?
         .create()?
-        .add_rules(path_beneath_rules(readable, AccessFs::from_read(NEWEST_TESTED)))?
+        .add_rules(path_beneath_rules(&readable.trees, AccessFs::from_read(NEWEST_TESTED)))?
+        .add_rules(path_beneath_rules(&readable.listed, AccessFs::ReadDir))?
         .add_rules(path_beneath_rules([scratch, Path::new("/dev/null")], everything))?;
     Ok(ruleset.into())
 }
@@ -134,7 +136,7 @@ fn when(argument: u8, comparison: SeccompCmpOp, value: c_int) -> Result<SeccompR
 /// The ways to guard files that are worth a trial here, the best first.
 pub fn file_guards() -> Result<Vec<FileGuard>> {
     let offered = [
-        (FileGuard::Landlock, ruleset(&[], Path::new("/dev/null"))?.is_some()),
+        (FileGuard::Landlock, ruleset(&View::default(), Path::new("/dev/null"))?.is_some()),
         (FileGuard::MountNamespace, true),
         (FileGuard::AnotherUser, rustix::process::geteuid().is_root()),
         (FileGuard::Seccomp, has_seccomp()),
@@ -204,7 +206,7 @@ pub fn child_filters(role: Role, files: FileGuard) -> Result<Vec<String>> {
 
 /// Makes `command` start without capabilities and under the layers that this kernel has.
 pub fn confine_server(command: &mut Command, readable: &[PathBuf], home: &Path, files: FileGuard) -> Result<()> {
-    let ruleset = ruleset(readable, home)?;
+    let ruleset = ruleset(&View::of(readable.to_vec()), home)?;
     let folder = command.get_current_dir().unwrap_or(home).to_owned();
     let view = (files == FileGuard::MountNamespace).then(|| fallback::read_only_view(home, &folder)).transpose()?;
     let needed = [readable, &[folder, command.get_program().into()]].concat();

@@ -3,6 +3,7 @@
 //! A fault of the code is an `Err` inside [`Execution`]; a fault of ours is an `Err` outside.
 
 mod calls;
+mod checkout;
 mod clock;
 mod execution;
 #[cfg(target_os = "linux")]
@@ -11,8 +12,10 @@ mod frames;
 mod grading;
 #[cfg_attr(not(target_os = "linux"), path = "unguarded.rs")]
 mod guard;
+mod installed;
 mod needs;
 mod programs;
+mod projects;
 mod python;
 mod requirements;
 mod scratch;
@@ -35,11 +38,13 @@ pub use self::frames::{Blame, Cheat, Failure, Fault};
 pub use self::grading::{Graded, Grader};
 pub use self::needs::Needs;
 pub use self::programs::Input;
+pub use self::projects::{TestLimit, TestRequest, TestRun};
 pub use self::python::Python;
 use self::scratch::Scratch;
 use self::shift::{Killed, Shift};
 pub use self::suites::{Suite, Unusable};
 use self::worker::Worker;
+use crate::codebase::Files;
 use crate::config;
 use crate::data::Data;
 use crate::error::{Interrupted, Outage, Refusal, SandboxFailed, refusal};
@@ -126,6 +131,8 @@ pub struct Sandbox {
     needs: Needs,
     /// By the hash of a suite and its files.
     rehearsals: Mutex<HashMap<blake3::Hash, Arc<suites::Record>>>,
+    /// A project's files, with their bytecode.
+    project_files: Mutex<Option<Arc<Files>>>,
     python: Arc<Python>,
     settings: config::Sandbox,
     layers: Layers,
@@ -135,8 +142,8 @@ impl Sandbox {
     pub fn start(python: Arc<Python>, settings: &config::Sandbox, needs: Needs) -> Result<Self> {
         let scratch = Scratch::new()?;
         let layers = Layers { python: python.version.clone(), landlock: false, seccomp: false, files: FileGuard::None };
-        let (idle, rehearsals) = Default::default();
-        let mut sandbox = Self { idle, scratch, needs, rehearsals, python, settings: settings.clone(), layers };
+        let ((idle, rehearsals, project_files), settings) = (Default::default(), settings.clone());
+        let mut sandbox = Self { idle, scratch, needs, rehearsals, project_files, python, settings, layers };
         let mut guards = guard::file_guards()?.into_iter();
         // A kernel that offers Landlock should start a server with it. The other ways may be forbidden.
         loop {
@@ -147,13 +154,15 @@ impl Sandbox {
                 _ => {}
             }
         }
-        if sandbox.layers.files == FileGuard::Seccomp && sandbox.needs.builds {
-            let problem =
-                "`env.build` must write files, and without Landlock, user namespaces or root the sandbox allows none";
-            return Err(refusal(problem).into());
+        let writer = [("`env.build`", sandbox.needs.builds), ("pytest", sandbox.needs.codebase.is_some())];
+        if let Some((writer, _)) =
+            writer.iter().find(|(_, writes)| *writes && sandbox.layers.files == FileGuard::Seccomp)
+        {
+            let problem = "must write files, and without Landlock, user namespaces or root the sandbox allows none";
+            return Err(refusal(format!("{writer} {problem}")).into());
         }
         match sandbox.layers.gaps() {
-            Some(gaps) if !settings.allow_partial => {
+            Some(gaps) if !sandbox.settings.allow_partial => {
                 Err(refusal(format!("the sandbox is incomplete on this system: {gaps}"))
                     .help("to run anyway, set `sandbox.allow_partial = true`")
                     .into())
@@ -190,7 +199,8 @@ impl Sandbox {
     pub fn check_hidden(&self, path: &Path) -> Result<(), Refusal> {
         let real =
             std::path::absolute(path).ok().and_then(|path| path.ancestors().find_map(|path| path.canonicalize().ok()));
-        let mut trees = self.python.readable.iter().chain(&self.needs.for_answers);
+        let pythons = self.needs.for_project.as_ref().map_or(&self.python.readable, |view| &view.trees);
+        let mut trees = pythons.iter().chain(&self.needs.for_answers);
         match trees.find(|tree| real.as_ref().is_some_and(|real| real.starts_with(tree))) {
             Some(tree) => {
                 Err(refusal(format!("the model's code could read {}, and so the expected answers", path.display()))

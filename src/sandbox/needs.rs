@@ -1,7 +1,11 @@
 //! What an environment needs of the sandbox beyond calling functions: its way of running answers, and folders to read.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::Python;
+use super::installed::View;
+use crate::codebase::Codebase;
 use crate::config::{CommandLine, Environment, Toolchain};
 use crate::error::{Refusal, refusal};
 
@@ -16,6 +20,7 @@ pub enum Kind {
     Suites,
     Grading,
     Programs,
+    Project,
 }
 
 #[derive(Default)]
@@ -24,6 +29,9 @@ pub struct Needs {
     pub(super) builds: bool,
     pub(super) for_answers: Vec<PathBuf>,
     pub(super) for_graders: Vec<PathBuf>,
+    pub(super) codebase: Option<Arc<Codebase>>,
+    /// What that project's tests may read of Python's files.
+    pub(super) for_project: Option<View>,
 }
 
 impl Needs {
@@ -37,7 +45,17 @@ impl Needs {
             _ => (Kind::Calls, vec![], vec![]),
         };
         let builds = matches!(env, Environment::Stdio { toolchain, .. } if toolchain.build.is_some());
-        Ok(Self { kind, builds, for_answers, for_graders })
+        Ok(Self { kind, builds, for_answers, for_graders, ..Self::default() })
+    }
+
+    pub fn of_project(codebase: Arc<Codebase>, python: &Python) -> Result<Self, Refusal> {
+        if !python.has_pytest {
+            let program = python.executable.display();
+            return Err(refusal(format!("a repository's tests need pytest 7 or newer, which {program} lacks"))
+                .help(format!("run `{program} -m pip install --upgrade pytest`")));
+        }
+        let for_project = Some(View::without(&python.readable, &codebase.layout.modules));
+        Ok(Self { kind: Kind::Project, codebase: Some(codebase), for_project, ..Self::default() })
     }
 }
 

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 
+use crate::config;
 use crate::error::{Refusal, refusal};
 use crate::system::progress::Progress;
 
@@ -33,19 +34,26 @@ pub struct Python {
 }
 
 impl Python {
-    /// `python3` if it has the `requirements`, and otherwise an environment made for them.
-    pub fn with(requirements: &[String], progress: &Progress) -> anyhow::Result<Self> {
-        let python = Self::locate(&crate::system::wheel::python())?;
-        match requirements {
+    /// `sandbox.python` or `python3` if it has the `requirements`, and otherwise an environment made for them.
+    pub fn with(settings: &config::Sandbox, progress: &Progress) -> anyhow::Result<Self> {
+        let python = match &settings.python {
+            Some(program) => Self::locate(program).map_err(|_| {
+                refusal(format!("{} does not start Python 3.9 or newer", program.display()))
+                    .help("`sandbox.python` is the path of an interpreter, such as .venv/bin/python")
+            }),
+            None => Self::locate(&crate::system::wheel::python()),
+        }?;
+        match &settings.requirements[..] {
             [] => Ok(python),
-            _ => Ok(Self::locate(&super::requirements::provide(&python, requirements, progress)?)?),
+            requirements => Ok(Self::locate(&super::requirements::provide(&python, requirements, progress)?)?),
         }
     }
 
     fn locate(program: &Path) -> Result<Self, Refusal> {
         let help = "this experiment runs Python code; install Python 3.9 or newer so that `python3` starts it";
         let broken = |cause: &dyn std::fmt::Display| refusal(format!("`python3` does not work: {cause}")).help(help);
-        let output = Command::new(program).args(["-I", "-c", include_str!("locate.py")]).stdin(Stdio::null()).output();
+        let output =
+            Command::new(program).args(["-I", "-B", "-c", include_str!("locate.py")]).stdin(Stdio::null()).output();
         let output = output.map_err(|error| match error.kind() {
             ErrorKind::NotFound => refusal("there is no `python3` on the PATH").help(help),
             _ => broken(&error),

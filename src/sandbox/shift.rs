@@ -16,11 +16,14 @@ use serde::Serialize;
 
 use super::clock::{Clock, TICK};
 use super::frames::{self, Cheat, Frames, Reply};
+use super::installed::View;
 use super::worker::{PATIENCE, Room, Worker};
 
 const MAX_OUTPUT_BYTES: usize = 2000;
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_OPEN_FILES: u64 = 1024;
+/// A project may have tens of thousands of tests to report.
+const PROJECT_REPLY_BYTES: usize = 120 << 20;
 /// A compiler gets this, whatever the answer gets.
 const BUILD_BYTES: u64 = 4 << 30;
 /// Guarded code cannot send these, not even to itself.
@@ -33,6 +36,8 @@ const FROM_OUTSIDE: [i32; 7] =
 pub enum Role {
     Answer,
     Grader,
+    /// A project's tests, with an answer's edits.
+    Project,
     /// A whole program in Python.
     Script,
     /// It may become another program.
@@ -42,7 +47,7 @@ pub enum Role {
 }
 
 impl Role {
-    pub const ALL: [Self; 5] = [Self::Answer, Self::Grader, Self::Script, Self::Program, Self::Build];
+    pub const ALL: [Self; 6] = [Self::Answer, Self::Grader, Self::Project, Self::Script, Self::Program, Self::Build];
 }
 
 /// Why a child gave no further reply.
@@ -91,7 +96,7 @@ struct Job<'a, Work> {
     work: Work,
     role: Role,
     folder: &'a std::path::Path,
-    readable: &'a Option<Vec<std::path::PathBuf>>,
+    readable: &'a Option<View>,
     nonce: &'a str,
     limits: BTreeMap<&'static str, u64>,
     descriptors: Vec<&'static str>,
@@ -137,7 +142,7 @@ impl<'a> Shift<'a> {
         let (memory, server) = (self.memory_bytes, self.server_bytes);
         match role {
             _ if !cfg!(target_os = "linux") => {}
-            Role::Answer | Role::Grader => limits.extend([("RLIMIT_AS", server + memory)]),
+            Role::Answer | Role::Grader | Role::Project => limits.extend([("RLIMIT_AS", server + memory)]),
             // Each of a runtime's threads reserves a stack of this size.
             Role::Script | Role::Program => {
                 limits.extend([("RLIMIT_STACK", memory / 2), ("RLIMIT_DATA", server + 12 * memory)])
@@ -154,8 +159,11 @@ impl<'a> Shift<'a> {
         work: impl Serialize,
         descriptors: &[(&'static str, BorrowedFd)],
     ) -> Result<Child> {
-        let Room { folder, ruleset, readable, .. } =
-            if role == Role::Grader { &self.worker.graders_room } else { &self.worker.answers_room };
+        let Room { folder, ruleset, readable, .. } = match role {
+            Role::Grader => &self.worker.graders_room,
+            Role::Project => &self.worker.project_room,
+            _ => &self.worker.answers_room,
+        };
         let ruleset = ruleset.as_ref().map(|ruleset| ("ruleset", ruleset.as_fd()));
         let (names, attached): (_, Vec<_>) = descriptors.iter().copied().chain(ruleset).unzip();
         let (mut stream, theirs) = UnixStream::pair()?;
@@ -175,7 +183,7 @@ impl<'a> Shift<'a> {
             number: self.children,
             process: 0,
             stream: Some(stream),
-            frames: Frames::default(),
+            frames: Frames::allowing(if role == Role::Project { PROJECT_REPLY_BYTES } else { 0 }),
             nonce,
             max_resident_bytes: None,
             clock: Clock::new(None, false),

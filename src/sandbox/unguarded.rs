@@ -12,7 +12,7 @@ pub fn file_guards() -> Result<Vec<FileGuard>> {
     Ok(Vec::new())
 }
 
-pub fn ruleset(_: &[PathBuf], _: &Path) -> Result<Option<OwnedFd>> {
+pub fn ruleset(_: &super::installed::View, _: &Path) -> Result<Option<OwnedFd>> {
     Ok(None)
 }
 

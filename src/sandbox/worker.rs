@@ -1,5 +1,6 @@
 //! One fork server, with the folders that its children work in.
 
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
@@ -13,10 +14,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use super::checkout::Checkout;
+use super::installed::View;
 use super::needs::Kind;
 use super::python::Python;
 use super::shift::Role;
 use super::{FileGuard, Needs, guard};
+use crate::codebase::Files;
 use crate::config;
 use crate::error::SandboxFailed;
 
@@ -39,6 +43,7 @@ fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
         Kind::Suites => suite,
         Kind::Grading => modules!["runner_stand_in", "runner_proxy", "runner_grader"],
         Kind::Programs => modules!["runner_program"],
+        Kind::Project => modules!["runner_edits", "runner_project"],
     };
     [modules!["runner_paths", "runner_answer", "runner_cheats", "runner_equality", "runner_calls"], further].concat()
 }
@@ -60,17 +65,17 @@ pub struct Room {
     pub folder: PathBuf,
     pub ruleset: Option<OwnedFd>,
     /// What Python code may read beside the folder, where only an audit hook can hold it to that.
-    pub readable: Option<Vec<PathBuf>>,
+    pub readable: Option<View>,
     /// Who must own what is put there, if not this process's user.
     owner: Option<u32>,
 }
 
 impl Room {
-    fn new(folder: PathBuf, readable: &[PathBuf], files: FileGuard) -> Result<Self> {
+    fn new(folder: PathBuf, readable: &View, files: FileGuard) -> Result<Self> {
         std::fs::create_dir(&folder).context("cannot create a scratch folder for the sandbox")?;
         let owner = (files == FileGuard::AnotherUser).then_some(OTHER_USER);
         owner.iter().try_for_each(|_| chown(&folder, owner, owner))?;
-        let hooked = (!matches!(files, FileGuard::Landlock | FileGuard::None)).then(|| readable.to_vec());
+        let hooked = (!matches!(files, FileGuard::Landlock | FileGuard::None)).then(|| readable.clone());
         Ok(Self { ruleset: guard::ruleset(readable, &folder)?, readable: hooked, owner, folder })
     }
 
@@ -82,7 +87,7 @@ impl Room {
     }
 
     /// Only for a folder that no child has used since it was emptied, since code could have left links there.
-    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+    pub fn write(&self, name: &str, text: impl AsRef<[u8]>) -> Result<()> {
         let path = self.folder.join(name);
         let mut made = path.ancestors().take_while(|part| self.owner.is_some() && *part != self.folder);
         (std::fs::create_dir_all(path.with_file_name("")).and_then(|()| std::fs::write(&path, text)))
@@ -107,6 +112,11 @@ pub struct Worker {
     pub control: UnixStream,
     pub answers_room: Room,
     pub graders_room: Room,
+    /// Unlike the others, it keeps its files between executions.
+    pub project_room: Room,
+    checkout: RefCell<Checkout>,
+    /// Whether this execution has used that room.
+    has_checked_out: Cell<bool>,
     /// The server's address space in bytes, once it has imported everything.
     size: Option<u64>,
 }
@@ -122,8 +132,9 @@ impl Worker {
         let home = tempfile::tempdir_in(scratch).context("cannot create a scratch folder for the sandbox")?.keep();
         let for_answers = [&python.readable[..], &needs.for_answers].concat();
         let for_graders = [&for_answers[..], &needs.for_graders].concat();
-        let (answers_room, graders_room) =
-            (Room::new(home.join("work"), &for_answers, files)?, Room::new(home.join("grader"), &for_graders, files)?);
+        let answers_room = Room::new(home.join("work"), &View::of(for_answers), files)?;
+        let graders_room = Room::new(home.join("grader"), &View::of(for_graders.clone()), files)?;
+        let project_room = Room::new(home.join("tests"), &needs.for_project.clone().unwrap_or_default(), files)?;
 
         let (mut control, theirs) = UnixStream::pair()?;
         control.set_read_timeout(Some(PATIENCE))?;
@@ -148,7 +159,22 @@ impl Worker {
         });
         // A server that has died shows when it is first used, with what it printed.
         let _ = control.write_all(format!("{arguments}\n").as_bytes());
-        Ok(Self { server, control, answers_room, graders_room, size: None })
+        Ok(Self {
+            server,
+            control,
+            answers_room,
+            graders_room,
+            project_room,
+            checkout: RefCell::default(),
+            has_checked_out: Cell::new(false),
+            size: None,
+        })
+    }
+
+    /// Makes the project's room hold exactly these files.
+    pub fn check_out(&self, files: &Files) -> Result<()> {
+        self.has_checked_out.set(true);
+        self.checkout.borrow_mut().update(&self.project_room, files)
     }
 
     /// Waits until the server has started.
@@ -167,7 +193,9 @@ impl Worker {
 
     /// Returns whether the worker can be used again. Code can leave files that its own user cannot remove.
     pub fn tidy(&self) -> bool {
+        let has_project = self.has_checked_out.take();
         self.answers_room.empty().and_then(|()| self.graders_room.empty()).is_ok()
+            && (!has_project || self.checkout.borrow_mut().clean(&self.project_room).is_ok())
     }
 
     /// Stops the server, and adds what it printed to `error`.

@@ -4,9 +4,10 @@ pub mod process;
 
 use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use crate::config::{self, Environment, Experiment};
+use crate::codebase::Codebase;
+use crate::config::{self, Environment};
 use crate::error::refusal;
 use crate::openenv::Client;
 use crate::sandbox::{Needs, Python, Sandbox};
@@ -17,6 +18,7 @@ pub struct Services {
     env: Environment,
     pub progress: Progress,
     python: Lazy<Python>,
+    codebase: Lazy<Codebase>,
     sandbox: Lazy<Sandbox>,
     server: Lazy<Client>,
 }
@@ -30,12 +32,13 @@ fn started<T>(slot: &Lazy<T>, start: impl FnOnce() -> Result<T>) -> Result<Arc<T
 }
 
 impl Services {
-    pub fn new(experiment: &Experiment, progress: &Progress) -> Self {
+    pub fn new(sandbox: &config::Sandbox, env: &Environment, progress: &Progress) -> Self {
         Self {
-            sandbox_settings: experiment.sandbox.clone(),
-            env: experiment.env.clone(),
+            sandbox_settings: sandbox.clone(),
+            env: env.clone(),
             progress: progress.clone(),
             python: Lazy::default(),
+            codebase: Lazy::default(),
             sandbox: Lazy::default(),
             server: Lazy::default(),
         }
@@ -43,11 +46,23 @@ impl Services {
 
     /// An interpreter that has `sandbox.requirements`.
     pub fn python(&self) -> Result<Arc<Python>> {
-        started(&self.python, || Python::with(&self.sandbox_settings.requirements, &self.progress))
+        started(&self.python, || Python::with(&self.sandbox_settings, &self.progress))
+    }
+
+    /// The project of a `repository` environment.
+    pub fn codebase(&self) -> Result<Arc<Codebase>> {
+        let Environment::Repository { path, .. } = &self.env else { bail!("the environment is not a repository") };
+        started(&self.codebase, || Ok(Codebase::open(path)?))
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        started(&self.sandbox, || Sandbox::start(self.python()?, &self.sandbox_settings, Needs::of(&self.env)?))
+        started(&self.sandbox, || {
+            let needs = match self.env {
+                Environment::Repository { .. } => Needs::of_project(self.codebase()?, &*self.python()?)?,
+                _ => Needs::of(&self.env)?,
+            };
+            Sandbox::start(self.python()?, &self.sandbox_settings, needs)
+        })
     }
 
     pub fn sandbox_if_started(&self) -> Option<Arc<Sandbox>> {

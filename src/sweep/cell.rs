@@ -34,7 +34,8 @@ pub struct Planned {
     pub pushes: bool,
     /// The name and the revision of the model, and of any teacher.
     pub models: Vec<(String, Option<String>)>,
-    pub requirements: Vec<String>,
+    /// With the interpreter that they are for.
+    pub requirements: (Option<std::path::PathBuf>, Vec<String>),
     /// An experiment file that stands alone.
     pub experiment: String,
 }
@@ -98,7 +99,7 @@ impl Planner {
             shared_memory_bytes: model.max_memory_gb.is_none().then_some(plan.limit.bytes),
             is_on_gpu: resolved.device == Device::Cuda(0),
             pushes: experiment.export.push.is_some(),
-            requirements: experiment.sandbox.requirements,
+            requirements: (experiment.sandbox.python, experiment.sandbox.requirements),
             models: [(model.name, model.revision)]
                 .into_iter()
                 .chain(experiment.teacher.map(|teacher| (teacher.name, teacher.revision)))

@@ -152,10 +152,10 @@ impl Sweep {
         for (name, revision) in BTreeSet::from_iter(cells.iter().flat_map(|cell| &cell.models)) {
             TensorFiles::of_model(&Repository::open(name, revision.as_deref(), "config.json", progress)?)?;
         }
-        for requirements in
-            BTreeSet::from_iter(cells.iter().map(|cell| &cell.requirements).filter(|all| !all.is_empty()))
-        {
-            crate::sandbox::Python::with(requirements, progress)?;
+        let needed = cells.iter().map(|cell| cell.requirements.clone()).filter(|(_, all)| !all.is_empty());
+        for (python, requirements) in BTreeSet::from_iter(needed) {
+            let settings = crate::config::Sandbox { python, requirements, ..Default::default() };
+            crate::sandbox::Python::with(&settings, progress)?;
         }
         self.folder.enter(cells, self.profile.as_deref())
     }

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use self::curriculum::{Cursor, Stage, plan_stages};
 pub use self::dataset::pin_datasets;
 pub use self::files::read_rows;
-pub use self::generate::{Breakage, Trial};
+pub use self::generate::{Breakage, MUTATE, Trial};
 pub use self::order::Order;
 pub use self::prompt::{Part, Prompter};
 use crate::config::{Loaded, Origins};
@@ -88,7 +88,7 @@ pub struct TaskSet {
 }
 
 /// Where `text` falls in `[0, 1)`. It is the same in every version, since it decides what is held out.
-fn lot(text: &str) -> f64 {
+pub fn lot(text: &str) -> f64 {
     (short_hash(text) >> 11) as f64 / (1u64 << 53) as f64
 }
 

@@ -17,6 +17,8 @@ pub struct Prompter {
     body: Template,
     form: Form,
     kwargs: Tree,
+    /// The schemas of `[tools]`.
+    tools: Option<Data>,
     /// `sft.completion`
     completion: Option<Template>,
     /// A run of the first release prints whatever a template gives.
@@ -37,7 +39,7 @@ pub enum Part {
 }
 
 impl Prompter {
-    pub fn new(prompt: &Prompt, loaded: &Loaded, tasks: &TaskSet) -> Result<Self, Refusal> {
+    pub fn new(prompt: &Prompt, loaded: &Loaded, tasks: &TaskSet, tools: Option<Data>) -> Result<Self, Refusal> {
         let Loaded { experiment, origins, is_first_release, .. } = loaded;
         let mut compile = |key: &str, source: &str| {
             let template = tasks.template(source, origins.site(key))?;
@@ -51,7 +53,14 @@ impl Prompter {
         let mut given = forms.into_iter().filter_map(|(form, key, source)| Some((form, key, source.as_ref()?)));
         let (form, key, source) =
             given.next().ok_or_else(|| origins.refuse("prompt", "`prompt` needs `user`, `messages` or `text`"))?;
-        let chat_only = [("prompt.system", prompt.system.is_some()), (KWARGS, !prompt.chat_template_kwargs.is_empty())];
+        let chat_only = [
+            ("prompt.system", prompt.system.is_some()),
+            (KWARGS, !prompt.chat_template_kwargs.is_empty()),
+            (TOOLS, tools.is_some()),
+        ];
+        if tools.is_some() && prompt.chat_template_kwargs.contains_key(TOOLS) {
+            return Err(origins.refuse("tools", "[tools] cannot go with `prompt.chat_template_kwargs.tools`"));
+        }
         let chat_only = chat_only.into_iter().find(|(_, is_set)| *is_set && form == Form::Raw).map(|(key, _)| key);
         if let Some(other) = given.next().map(|(_, key, _)| key).or(chat_only) {
             return Err(origins
@@ -63,6 +72,7 @@ impl Prompter {
             system: prompt.system.as_ref().map(|source| compile("prompt.system", source)).transpose()?,
             body: compile(key, source)?,
             form,
+            tools,
             completion: completion.map(|source| compile("sft.completion", source)).transpose()?,
             kwargs: Tree::new(&prompt.chat_template_kwargs, &origins.site(format!("prompt.{KWARGS}")), &mut compile)?,
             prints_anything: *is_first_release,
@@ -144,6 +154,7 @@ impl Prompter {
         for (name, value) in self.kwargs.render(&scope)? {
             template_kwargs.entry(name).or_insert(value);
         }
+        template_kwargs.extend(self.tools.clone().map(|tools| (TOOLS.to_owned(), tools)));
         let mut messages = body.into_messages(Role::User);
         if let Some(system) = &self.system {
             if messages[0].role == Role::System {

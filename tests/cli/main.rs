@@ -4,6 +4,7 @@ mod afterwards;
 mod answers;
 mod asserts;
 mod audit;
+mod chat;
 mod cheats;
 mod comparing;
 mod config;

@@ -77,7 +77,7 @@ def sentencepiece():
 def install(lab, core, source, **config):
     """Every tag in the template becomes a token. Returns the tokenizer as transformers loads it."""
     tags = sorted(set(re.findall(r"<[|\uff5c/\w▁]+>", source)))
-    is_ordinary = re.compile(r"</?(think|tool\w*)>").fullmatch
+    is_ordinary = re.compile(r"</?(think|tool\w*|function|parameter)>").fullmatch
     core.add_special_tokens(["<s>", "</s>", *(tag for tag in tags if not is_ordinary(tag))])
     core.add_tokens([tag for tag in tags if is_ordinary(tag)])
     named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}

@@ -3,7 +3,9 @@
 mod chat;
 mod escape;
 mod labels;
+mod ollama;
 mod rebuild;
+mod tools;
 mod words;
 
 use std::collections::BTreeMap;
@@ -18,7 +20,7 @@ pub use self::labels::Labelled;
 use self::words::Words;
 use super::Repository;
 use crate::chat::message::{Conversation, Message, Role, Text};
-use crate::chat::thinking;
+use crate::chat::{thinking, tool_calls};
 use crate::data::{Fields, read_text};
 use crate::error::{Refusal, refusal};
 use crate::template::describe;
@@ -178,9 +180,10 @@ impl Tokenizer {
         self.inner.get_vocab_size(false)
     }
 
-    /// What `tokens` add to `prompt`. Special tokens are left out, except those that mark thinking.
+    /// What `tokens` add to `prompt`. Special tokens are left out, except those that mark thinking or a tool call.
     pub fn decode(&self, tokens: &[u32], prompt: &[u32], in_chat: bool) -> Result<String> {
-        let is_kept = |token: &u32| self.special.get(token).is_none_or(|text| thinking::is_tag(text));
+        let is_tag = |text: &String| thinking::is_tag(text) || tool_calls::TAGS.contains(&text.as_str());
+        let is_kept = |token: &u32| self.special.get(token).is_none_or(is_tag);
         let tokens = Vec::from_iter(tokens.iter().copied().filter(is_kept));
         // SentencePiece's decoder drops a text's first space. In a chat, right after a tag, that is only a word mark.
         if in_chat && !self.ending(prompt)?.ends_with(char::is_whitespace) {

@@ -43,9 +43,11 @@ pub fn advise(
             advice.push(remedy.to_owned());
         }
         (Some((problem, _)), _) => advice.push(format!("Unless the earlier phases change it, {problem}.")),
-        (None, _) => advice.extend(on_signal(&phase.method, all, sources)),
+        (None, 0) => advice.extend(on_signal(&phase.method, all, sources)),
+        // Earlier phases change what is solved and how long the answers are.
+        (None, _) => {}
     }
-    advice.extend(on_settings(plan, &phase.method, all));
+    advice.extend(on_settings(plan, phase, all));
     if advice.is_empty() && warnings.is_empty() {
         advice.push("Nothing here stands in the way of learning.".into());
     }
@@ -130,10 +132,10 @@ fn on_signal(method: &Method, all: &Figures, sources: &BTreeMap<String, Figures>
     advice
 }
 
-fn on_settings(plan: &Plan, method: &Method, all: &Figures) -> Vec<String> {
+fn on_settings(plan: &Plan, PhasePlan { method, start, .. }: &PhasePlan, all: &Figures) -> Vec<String> {
     let (mut advice, (sampling, _)) = (Vec::new(), method.sampling().expect("the phase sampled"));
     let limit = sampling.max_completion_length;
-    if all.clipped_ratio > MANY_CUT_OFF && sampling.min_completion_length < limit {
+    if *start == 0 && all.clipped_ratio > MANY_CUT_OFF && sampling.min_completion_length < limit {
         let (share, key) = (percent(all.clipped_ratio), method.key("max_completion_length"));
         advice.push(format!(
             "{share} of answers are cut off. Raise `{key}` from {limit} to {}, or ask for shorter answers.",

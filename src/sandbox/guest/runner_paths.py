@@ -14,20 +14,25 @@ EVENTS: "dict[str, tuple[tuple[int, ...], tuple[int, ...]]]" = {
 }
 
 
-def confine(folder: str, readable: "list[str]") -> None:
+def confine(folder: str, trees: "list[str]", listed: "list[str]") -> None:
+    """The folders in `listed` can be listed, but not read."""
     writable = (folder + os.sep, os.devnull + os.sep)
-    visible = (*writable, *(tree.rstrip(os.sep) + os.sep for tree in readable))
+    visible = (*writable, *(tree.rstrip(os.sep) + os.sep for tree in trees))
     real, decode = os.path.realpath, os.fsdecode
 
     def audit(event: str, arguments: "tuple[Any, ...]") -> None:
         if event not in EVENTS:
             return
+        if event in ("os.listdir", "os.scandir") and isinstance(arguments[0], str) and real(arguments[0]) in listed:
+            return
         reads, changes = EVENTS[event]
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             reads, changes = changes, reads
-        for places, trees in ((reads, visible), (changes, writable)):
+        for places, allowed in ((reads, visible), (changes, writable)):
             for path in (arguments[place] for place in places):
-                if isinstance(path, (str, bytes, os.PathLike)) and not (real(decode(path)) + os.sep).startswith(trees):
+                if isinstance(path, (str, bytes, os.PathLike)) and not (real(decode(path)) + os.sep).startswith(
+                    allowed
+                ):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
     sys.addaudithook(audit)

@@ -88,7 +88,7 @@ def work(filters: Filters, channel: int, output: int, *others: int) -> None:
     send = sender(channel, job["nonce"])
     guard(filters[job["role"]], named.pop("ruleset", None), job["limits"])
     if job["readable"] is not None:
-        sys.modules["runner_paths"].confine(job["folder"], job["readable"])
+        sys.modules["runner_paths"].confine(job["folder"], **job["readable"])
     send("ready", os.getpid())
     module, function = job["work"].pop("run").split(".")
     getattr(sys.modules[module], function)(send, **named, **job["work"])

@@ -17,6 +17,9 @@ use crate::error::{Refusal, refusal};
 use crate::math::seed::Seed;
 use crate::sandbox::Sandbox;
 
+/// Python whose `mutants(code, seed, most)` changes one token.
+pub const MUTATE: &str = include_str!("mutate.py");
+
 /// Runs code as if it were the answer to a task.
 pub trait Trial: Sync {
     /// `None` if the code passes, or only runs out of time.
@@ -56,7 +59,7 @@ pub fn mutate(slots: &[(Task, Seed)], name: &str, sandbox: &Sandbox, trial: &dyn
     let ((row, seed), mut tasks) = (&slots[0], Vec::new());
     let code: String = field(row, name)?;
     let arguments = vec![Data::Text(code), seed.number().into(), ((TRIES_PER_SLOT * slots.len()) as i64).into()];
-    let mutants = sandbox.call_helper(include_str!("mutate.py"), "mutants", &[arguments])?.remove(0);
+    let mutants = sandbox.call_helper(MUTATE, "mutants", &[arguments])?.remove(0);
     let mutants = mutants
         .map_err(|failure| refusal(format!("cannot mutate `{name}` of {}: {}", row.subject, failure.message)))?;
     for Mutant { code, bug_type, bug_location } in mutants.decode::<Vec<_>>()? {

@@ -1,0 +1,24 @@
+//! `runner tasks`: an experiment's tasks, with their split.
+
+use anyhow::Result;
+
+use super::console::print_code;
+use crate::config::Loaded;
+use crate::data::Fields;
+use crate::plan::Checked;
+use crate::system::progress::Progress;
+
+pub fn tasks(loaded: Loaded, progress: &Progress) -> Result<()> {
+    let checked = Checked::new(loaded, progress)?;
+    checked.warnings.iter().for_each(|warning| progress.warn(warning));
+    for task in &checked.tasks.tasks {
+        let split = if task.held_out { "holdout" } else { "train" };
+        let ours = [("task_id", &*task.id), ("source", &task.source), ("split", split)];
+        let mut line = Fields::from(ours.map(|(name, text)| (name.to_owned(), text.into())));
+        for (name, value) in task.data() {
+            line.insert(if ours.iter().any(|(ours, _)| *ours == name) { format!("task.{name}") } else { name }, value);
+        }
+        print_code(&serde_json::to_string(&line)?)?;
+    }
+    Ok(())
+}

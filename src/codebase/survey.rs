@@ -1,0 +1,118 @@
+//! What running a project's tests has shown: which can be relied on, and which functions each of them calls.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use similar::{DiffTag, TextDiff};
+
+use super::edit::indent_of;
+use super::{Changes, Codebase};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub tests: Vec<Test>,
+    pub functions: Vec<Function>,
+    /// The time that importing and collecting all tests takes.
+    pub collect_secs: f64,
+    /// Why test files could not be collected.
+    pub errors: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Test {
+    /// pytest's node id.
+    pub id: String,
+    pub secs: f64,
+    /// How it fails, if it does so every time.
+    pub failure: Option<String>,
+    /// It passes in some runs or orders only.
+    pub is_flaky: bool,
+}
+
+/// A function or a method, with whatever is nested in it. Lines count from 1.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Function {
+    pub path: String,
+    /// Such as `Cache.get`. A second one of that name in the file is `Cache.get#2`.
+    pub name: String,
+    /// The line of its first decorator, or else of its `def`.
+    pub first_line: usize,
+    pub line: usize,
+    pub last_line: usize,
+    /// The tests that call it, as indexes.
+    pub tests: Vec<usize>,
+    /// Any test may depend on a function that is called while modules are imported.
+    pub runs_on_import: bool,
+}
+
+impl Test {
+    pub fn is_reliable(&self) -> bool {
+        self.failure.is_none() && !self.is_flaky
+    }
+}
+
+impl Function {
+    pub fn id(&self) -> String {
+        format!("{}::{}", self.path, self.name)
+    }
+
+    /// Its bytes in the file's text, from the start of the `def` line to the end of its last line.
+    pub fn span(&self, text: &str) -> Range<usize> {
+        let after = |lines: usize| text.split_inclusive('\n').take(lines).map(str::len).sum();
+        after(self.line.saturating_sub(1))..after(self.last_line)
+    }
+
+    /// With its own indent, `\n` for line ends and none at the end.
+    pub fn code(&self, codebase: &Codebase) -> String {
+        let text = codebase.text(&self.path).unwrap_or_default();
+        Vec::from_iter(text[self.span(text)].lines()).join("\n")
+    }
+
+    /// Whether putting `new` in place of the lines `old`, counted from 0, changes this function and nothing else.
+    fn confines(&self, old: &Range<usize>, new: &[&str], def: &str) -> bool {
+        let name = def.split('(').next().unwrap_or(def);
+        let stays_inside = |line: &&str| {
+            indent_of(line).len() > indent_of(def).len()
+                || line.trim().is_empty()
+                || line.trim_start().starts_with([')', '#'])
+                || line.split('(').next() == Some(name)
+        };
+        let touches_def = old.start + 1 == self.line;
+        old.start + 1 >= self.line
+            && old.end <= self.last_line
+            && new.iter().all(stays_inside)
+            && (!touches_def || new.first().is_some_and(|line| line.split('(').next() == Some(name)))
+    }
+}
+
+impl Survey {
+    pub fn function(&self, path: &str, name: &str) -> Option<&Function> {
+        self.functions.iter().find(|function| function.path == path && function.name == name)
+    }
+
+    /// The reliable tests that the changes could affect: those of `function` and of every other changed one. A change
+    /// outside a function could affect any.
+    pub fn tests_affected(&self, codebase: &Codebase, function: &Function, changes: &Changes) -> Vec<&Test> {
+        let changed = changes.iter().map(|(path, text)| self.changed_functions(path, codebase.text(path)?, text));
+        let changed = changed.chain([Some(vec![function])]).collect::<Option<Vec<_>>>().map(|each| each.concat());
+        let indexes: BTreeSet<usize> = match changed.filter(|all| all.iter().all(|one| !one.runs_on_import)) {
+            Some(changed) => changed.into_iter().flat_map(|function| &function.tests).copied().collect(),
+            None => (0..self.tests.len()).collect(),
+        };
+        indexes.into_iter().map(|index| &self.tests[index]).filter(|test| test.is_reliable()).collect()
+    }
+
+    fn changed_functions(&self, path: &str, old: &str, new: &str) -> Option<Vec<&Function>> {
+        let [old, new] = [old, new].map(|text| Vec::from_iter(text.lines()));
+        let diff = TextDiff::from_slices(&old, &new);
+        let hunks = diff.ops().iter().filter(|hunk| hunk.tag() != DiffTag::Equal);
+        let around = hunks.map(|hunk| {
+            self.functions.iter().filter(|function| function.path == path).find(|function| {
+                let def = old.get(function.line.wrapping_sub(1));
+                def.is_some_and(|def| function.confines(&hunk.old_range(), &new[hunk.new_range()], def))
+            })
+        });
+        around.collect()
+    }
+}

@@ -1,0 +1,61 @@
+//! The user's own tools: Python functions, in one process outside the sandbox.
+
+use std::process::Command;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use crate::config::PythonFunction;
+use crate::data::{Data, Fields};
+use crate::services::Services;
+use crate::services::process::{Process, TimedOut, Timeout};
+
+#[derive(Default)]
+pub struct Host(Mutex<Option<Process>>);
+
+impl Host {
+    /// The inner error says why the function has none.
+    pub fn schema(&self, services: &Services, function: &PythonFunction, secs: f64) -> Result<Result<Data, String>> {
+        self.request(services, function, None, secs.max(600.0))
+    }
+
+    /// The inner error is for the model to see.
+    pub fn call(
+        &self,
+        services: &Services,
+        function: &PythonFunction,
+        arguments: Fields,
+        secs: f64,
+    ) -> Result<Result<String, String>> {
+        self.request(services, function, Some(arguments), secs)
+    }
+
+    fn request<T: DeserializeOwned>(
+        &self,
+        services: &Services,
+        PythonFunction { file, name }: &PythonFunction,
+        arguments: Option<Fields>,
+        timeout_secs: f64,
+    ) -> Result<Result<T, String>> {
+        let mut idle = self.0.lock().expect("no holder panics");
+        let start = || {
+            let (mut python, progress) = (Command::new(&services.python()?.executable), services.progress.clone());
+            let python = python.args(["-B", "-c", include_str!("tool_functions.py")]);
+            Process::spawn_heard(python, move |line| progress.note(line))
+        };
+        // It goes back only after a reply, so that a late one is never taken for the next.
+        let mut process = idle.take().map_or_else(start, Ok)?;
+        process.send(format!("[{}, {}]", json!([file, name]), serde_json::to_string(&arguments)?));
+        match process.line(&mut Timeout::start(timeout_secs)) {
+            Ok(Some(reply)) => {
+                *idle = Some(process);
+                Ok(serde_json::from_str(&reply)?)
+            }
+            Ok(None) => Ok(Err("the tool's process ended".into())),
+            Err(error) if error.is::<TimedOut>() => Ok(Err(format!("the tool took more than {timeout_secs} s"))),
+            Err(error) => Err(error),
+        }
+    }
+}
