@@ -12,8 +12,8 @@ const FOLDERS: [&str; 4] = ["__pycache__", "node_modules", "site-packages", "_bu
 const TOP_FOLDERS: [&str; 4] = ["build", "dist", "htmlcov", "site"];
 const ENDINGS: [&str; 9] = [".pyc", ".pyo", ".orig", ".rej", ".bak", ".swp", "~", TASKS_ENDING, SNAPSHOT_ENDING];
 const TOP_ENDINGS: [&str; 5] = [".whl", ".tar.gz", ".zip", ".patch", ".diff"];
-/// A folder with one of these is a Python environment or a run.
-const MARKERS: [&str; 3] = ["pyvenv.cfg", "conda-meta", "experiment.toml"];
+/// A folder with all the files of one of these is a Python environment or a run.
+const MARKERS: [&[&str]; 3] = [&["pyvenv.cfg"], &["conda-meta"], &["experiment.toml", "plan.json"]];
 /// What a build generates in a package, and git therefore ignores.
 const GENERATED: [&str; 2] = [".py", ".so"];
 
@@ -60,7 +60,8 @@ fn is_wanted(entry: &DirEntry) -> bool {
     let holds = |file: &str| entry.path().join(file).exists();
     if is_folder(entry) {
         let is_output = is_top && TOP_FOLDERS.contains(&name) && !holds("__init__.py");
-        return !(name.starts_with('.') || FOLDERS.contains(&name) || is_output || MARKERS.into_iter().any(holds));
+        let is_marked = MARKERS.iter().any(|files| files.iter().copied().all(holds));
+        return !(name.starts_with('.') || FOLDERS.contains(&name) || is_output || is_marked);
     }
     let ends = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     let is_hidden = name.starts_with(".env") || is_top && name.starts_with('.') && !name.starts_with(".pytest.");

@@ -21,9 +21,9 @@ fn a_reply_is_the_greedy_answer_and_later_ones_see_the_conversation() {
     let (reply, message) = (String::from_iter(answer.chars().map(shown)) + "\n", "\"\"\"\né\n  b\n\"\"\"\n");
     let chat = |typed: &str| typing(&project, "chat run --max-completion-length 12", typed).ok().stdout;
     assert_eq!(chat(&format!("\n{message}/clear\n{message}")), reply.repeat(2));
-    let after_another = chat(&format!("Hello\n{message}"));
-    assert!(after_another.starts_with(&chat("Hello\n")) && !after_another.ends_with(&reply));
-    typing(&project, "chat run", &"x".repeat(600)).refuses(&["the model takes 512"]);
+    let long = "x".repeat(300);
+    chat(&format!("{long}\n/clear\n{long}"));
+    typing(&project, "chat run --max-completion-length 12", &format!("{long}\n{long}")).refuses(&["the model takes 512"]);
 }
 
 #[test]
