@@ -26,6 +26,7 @@ pub mod parsers;
 mod parsers;
 mod pipeline;
 mod plan;
+mod ranks;
 mod report;
 mod reward;
 mod rollout;

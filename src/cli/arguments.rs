@@ -35,6 +35,8 @@ pub enum Command {
         /// In a Slurm job: after SIGUSR1 has stopped the run, put the job back in the queue
         #[arg(long, requires = "resume")]
         requeue: bool,
+        #[command(flatten)]
+        ranks: Ranks,
     },
     /// Run every cell of the file's [sweep]. Run it again to finish what is unfinished
     Sweep(SweepArguments),
@@ -166,6 +168,8 @@ pub enum Command {
         /// Where to write the results [default: runs/<name>-<time>]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
+        #[command(flatten)]
+        ranks: Ranks,
     },
     /// Continue a run from its last checkpoint
     Resume {
@@ -182,6 +186,8 @@ pub enum Command {
         /// Continue although the reward, the grader or their settings have changed. The run records that
         #[arg(long)]
         accept_changes: bool,
+        #[command(flatten)]
+        ranks: Ranks,
     },
     /// Write a run's adapter or the merged model, with a model card, or a GGUF file
     Export {
@@ -241,6 +247,13 @@ pub enum Command {
         #[arg(default_value = "experiment")]
         of: SchemaOf,
     },
+}
+
+#[derive(Args)]
+pub struct Ranks {
+    /// Share the work among N processes here, each with one GPU or a part of the cores [default: those that mpiexec or srun started]
+    #[arg(long = "ranks", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub count: Option<u16>,
 }
 
 fn parse_temperature(text: &str) -> Result<f64, &'static str> {

@@ -28,40 +28,66 @@ use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
 use crate::pipeline::{self, Chat, ExportOptions, Finished, Generation, Job, Resume, Search};
 use crate::plan::{self, Options, Plan, Purpose, Record, gigabytes};
+use crate::ranks::{self, Launcher};
 use crate::report;
 use crate::store::{RunFiles, Status, Summary};
-use crate::system::progress::Progress;
+use crate::system::machine::start_threads;
+use crate::system::progress::{Progress, Silent};
 
 pub fn main() -> ExitCode {
     if let Err(error) = crate::system::wheel::hand_over_to_gpu_build() {
         tell(&format!("error: cannot start the GPU build: {error}"));
         return ExitCode::FAILURE;
     }
-    let (command, progress): (_, Progress) = (Command::parse(), Arc::new(Console::default()));
-    let Err(error) = crate::system::machine::start_threads().and_then(|()| execute(command, &progress)) else {
-        return ExitCode::SUCCESS;
+    let (command, console): (_, Progress) = (Command::parse(), Arc::new(Console::default()));
+    let (asked, launcher) = match &command {
+        Command::Run { ranks, .. } | Command::Resume { ranks, .. } | Command::Eval { ranks, .. } => {
+            (ranks.count.map(usize::from), Launcher::detect().filter(|_| ranks.count != Some(1)))
+        }
+        _ => (None, None),
     };
+    if let Some(count) = asked.filter(|count| *count > 1 && launcher.is_none()) {
+        return ranks::start_here(count).map_or_else(|error| report(&error, true), ExitCode::from);
+    }
+    let joined = launcher.iter().try_for_each(|launcher| match asked.filter(|count| *count != launcher.size) {
+        Some(count) => bail!(
+            refusal(format!("`--ranks` is {count}, and a launcher started {} copies", launcher.size))
+                .help("leave out one of the two")
+        ),
+        None => ranks::join(launcher, &console),
+    });
+    let progress = if ranks::is_first() { console } else { Arc::new(Silent) };
+    let result = joined.and_then(|()| start_threads(ranks::share().threads)).and_then(|()| execute(command, &progress));
+    let result = ranks::settle(result);
     progress.end();
-    if let Some(refusal) = error.downcast_ref::<Refusal>() {
-        tell(&format!("error: {refusal}"));
-        return ExitCode::from(refusal.exit_status());
+    let status = result.map_or_else(|error| report(&error, ranks::reports()), |()| ExitCode::SUCCESS);
+    ranks::leave();
+    status
+}
+
+fn report(error: &anyhow::Error, is_shown: bool) -> ExitCode {
+    let io_error = error.downcast_ref::<std::io::Error>().filter(|_| error.chain().count() == 1);
+    let (text, status) = match error.downcast_ref::<Refusal>() {
+        Some(refusal) => (refusal.to_string(), refusal.exit_status()),
+        // Whoever was reading, such as `head`, has seen enough.
+        None if io_error.is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) => {
+            return ExitCode::SUCCESS;
+        }
+        None => (format!("{error:#}"), 1),
+    };
+    if is_shown {
+        tell(&format!("error: {text}"));
     }
-    // Whoever was reading, such as `head`, has seen enough.
-    if error.chain().count() == 1
-        && error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
-    {
-        return ExitCode::SUCCESS;
-    }
-    tell(&format!("error: {error:#}"));
-    ExitCode::FAILURE
+    ExitCode::from(status)
 }
 
 fn execute(command: Command, progress: &Progress) -> Result<()> {
     match command {
-        Command::Run { file, settings, out, resume, accept_changes, smoke, requeue } => {
+        Command::Run { file, settings, out, resume, accept_changes, smoke, requeue, .. } => {
             let earlier = out.as_deref().map(RunFiles::new).filter(|files| resume && files.holds_a_run());
+            ranks::agree([("whether they find a run to continue".to_owned(), earlier.is_some().to_string())])?;
             let run = || run(&file, settings.overrides(), out.as_deref(), earlier, smoke, accept_changes, progress);
-            match out.as_deref().filter(|_| requeue) {
+            match out.as_deref().filter(|_| requeue && ranks::is_first()) {
                 Some(out) => crate::sweep::with_requeue(&RunFiles::new(out), progress, run),
                 None => run(),
             }
@@ -69,13 +95,13 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
         Command::Sweep(arguments) => sweep::sweep(arguments, progress),
         Command::Compare { paths, format, metric } => sweep::compare(&paths, format, metric.as_deref(), progress),
         Command::Show(arguments) => show::show(arguments),
-        Command::Resume { run, settings, from, out, accept_changes } => {
+        Command::Resume { run, settings, from, out, accept_changes, .. } => {
             let files = RunFiles::open(&run)?;
             let (loaded, record) = plan::open_run(&files, &settings.overrides())?;
             let job = announce(loaded, Options::resuming(record)?, progress)?;
             conclude(pipeline::resume(&job, files, &Resume { from, out, accept_changes }, progress)?)
         }
-        Command::Eval { target, settings, out } => {
+        Command::Eval { target, settings, out, .. } => {
             let (loaded, evaluated) = pipeline::to_evaluate(&target, &settings.overrides())?;
             let job = announce(loaded, Options { evaluated, ..Options::new(Purpose::Evaluate) }, progress)?;
             conclude(pipeline::start(&job, out.as_deref(), progress)?)
@@ -212,7 +238,8 @@ fn announce(loaded: Loaded, options: Options, progress: &Progress) -> Result<Job
     Ok(job)
 }
 
-fn conclude(Finished { files, summary }: Finished) -> Result<()> {
+fn conclude(finished: Option<Finished>) -> Result<()> {
+    let Some(Finished { files, summary }) = finished else { return Ok(()) };
     let (root, steps) = (files.root.display(), summary.steps);
     let ending = match summary.status {
         Status::Completed => "completed",

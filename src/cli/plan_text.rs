@@ -12,8 +12,12 @@ const LONGEST_VALUE: usize = 60;
 
 pub fn headline(plan: &Plan) -> String {
     let model = plan.experiment().model.as_ref().expect("a plan has a model");
+    let each = match crate::ranks::count() {
+        1 => String::new(),
+        count => format!(", on each of {count} ranks"),
+    };
     format!(
-        "{}: {} of {} parameters trainable; {} on {}; about {} of memory",
+        "{}: {} of {} parameters trainable; {} on {}; about {} of memory{each}",
         model.name,
         indicatif::HumanCount(plan.trainable_parameters() as u64),
         indicatif::HumanCount(plan.model.blueprint.parameter_count() as u64),

@@ -36,6 +36,9 @@ pub struct Model {
     /// Plans for this many decimal GB, if that is less than the machine has.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub max_memory_gb: Option<f64>,
+    /// With several ranks, the seconds that a live one may keep the others waiting. By default 1,800.
+    #[schemars(range(min = 1))]
+    pub ddp_timeout: Option<usize>,
     /// `auto` is the fastest that the device runs. `portable` also runs on a GPU.
     #[serde(default)]
     pub kernels: KernelChoice,

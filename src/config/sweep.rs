@@ -54,7 +54,15 @@ pub struct Slurm {
     pub qos: Option<String>,
     /// `sbatch --constraint`
     pub constraint: Option<String>,
-    /// For each cell: a count, or a type and a count such as `"a100:1"`.
+    /// The ranks that share each cell's run: `sbatch --ntasks`
+    #[serde(default = "whole::<1>")]
+    #[schemars(range(min = 1))]
+    pub ranks: usize,
+    /// The machines that those are spread over: `sbatch --nodes`
+    #[serde(default = "whole::<1>")]
+    #[schemars(range(min = 1))]
+    pub nodes: usize,
+    /// On each of a cell's machines: a count, or a type and a count such as `"a100:1"`.
     pub gpus: Option<Amount>,
     /// `sbatch --cpus-per-task`
     #[schemars(range(min = 1))]

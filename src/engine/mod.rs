@@ -59,7 +59,7 @@ pub struct Cached {
     own: Snapshot,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Completion {
     /// With the stop token, if one came.
     pub tokens: Vec<u32>,
@@ -71,8 +71,10 @@ pub struct Completion {
     /// The tokens that needed no pass of their own, because the one before them was guessed.
     pub drafted: usize,
     /// With [`Engine::saves_activations`], those of the whole sequence but its last token.
+    #[serde(skip)]
     pub saved: Vec<SavedRow>,
     /// With [`Engine::keeps_cache`].
+    #[serde(skip)]
     pub cached: Option<Arc<Cached>>,
 }
 

@@ -35,7 +35,7 @@ pub fn evaluate(
     // Several batches are played as one, so that new tasks take the place of finished ones. Not so if episodes have
     // turns, since each of those may hold a session on a server.
     let batches = if suite.settings.max_turns == 1 { 4 } else { 1 };
-    let together = batches * prompts_together(rollouts.batch_size, suite.decoding.group_size);
+    let together = batches * crate::ranks::count() * prompts_together(rollouts.batch_size, suite.decoding.group_size);
     for batch in examples.chunks(count.div_ceil(count.div_ceil(together))) {
         let done = episodes.len() / suite.decoding.group_size;
         let (played, _) = rollouts.play(policy, batch, suite.decoding, suite.settings.max_turns, false)?;

@@ -96,7 +96,8 @@ impl Gate {
 }
 
 /// What one row of `softmax(logits / temperature)` says about one token.
-#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct TokenStats {
     pub token: u32,
     pub logprob: f32,

@@ -21,6 +21,7 @@ use crate::math::seed::Seed;
 const SHARED_PER_TOKEN: usize = 4;
 
 /// A prompt and its completions. None of them is empty.
+#[derive(Clone)]
 pub struct PromptGroup<'a> {
     pub prompt: &'a [u32],
     pub completions: Vec<Sequence<'a>>,

@@ -16,6 +16,7 @@ mod run;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -31,9 +32,11 @@ pub use self::probe::{Figures, Probe, plan_probe, probe};
 pub use self::push::{check_push, push};
 pub use self::resume::{Resume, is_free, resume};
 use self::run::Run;
+use crate::config::leaves;
 use crate::error::OutOfMemory;
 use crate::model::{Blueprint, Decoder, Mode, Params, TensorFiles, adapter, save};
 use crate::plan::{Plan, Record, TeacherPlan, Trained};
+use crate::ranks;
 use crate::rollout::{Episode, Rollouts, is_out_of_memory};
 use crate::sandbox::Sandbox;
 use crate::store::{Metrics, RunDir, RunFiles, Summary, write_file, write_json};
@@ -41,6 +44,8 @@ use crate::system::allocator::{FreedMemory, handle_freed_memory};
 use crate::system::progress::Progress;
 use crate::track::Trackers;
 use crate::train::{Carried, Teacher, Trainer};
+
+const DEFAULT_DDP_TIMEOUT_SECS: usize = 1800;
 
 /// How a run ended. A failure after its directory exists is in the summary, and is not an `Err`.
 pub struct Finished {
@@ -61,8 +66,10 @@ struct Started {
 
 impl Started {
     fn new(Job { plan, scorer, kernels }: &Job, directory: &Path, progress: &Progress) -> Result<Self> {
-        crate::track::check(&plan.experiment().log.report_to)?;
-        push::prepare(plan, directory)?;
+        if ranks::is_first() {
+            crate::track::check(&plan.experiment().log.report_to)?;
+            push::prepare(plan, directory)?;
+        }
         scorer.start()?;
         scorer.check_hidden(directory)?;
         let files = TensorFiles::of_model(&plan.model.repository)?;
@@ -97,6 +104,27 @@ impl Started {
         let trained = plan.inherited.clone().with(&tasks, scorer)?;
         let teacher = teacher.map(|teacher| teacher.decoder);
         Ok(Self { decoder: model.decoder, params, teacher, files, fingerprints, trained })
+    }
+
+    /// Refuses ranks that would not make the same run from here on. Until it returns, no rank writes.
+    fn agree(&self, plan: &Plan, steps: usize) -> Result<()> {
+        if ranks::count() == 1 {
+            return Ok(());
+        }
+        let (record, settings) = (plan.record()?, serde_json::to_value(plan.experiment().clone().without_folders())?);
+        let is_shared = |key: &str| !is_free(key) || key == "grpo.reuse_activations";
+        let settings = leaves(&settings).into_iter().filter(|(key, _)| is_shared(key));
+        let facts = [
+            ("the step to start from".into(), steps.to_string()),
+            ("the weights".into(), format!("{:?}", self.fingerprints)),
+            ("the scoring's Python files".into(), serde_json::to_string(&record.scripts)?),
+            ("the tokenized prompts".into(), record.details["model"]["prompts_hash"].to_string()),
+        ];
+        let tasks = record.tasks.iter().map(|(name, source)| (format!("`tasks.{name}`"), source.hash.clone()));
+        ranks::agree(settings.map(|(key, value)| (format!("`{key}`"), value.to_string())).chain(tasks).chain(facts))?;
+        let timeout = plan.experiment().model.as_ref().and_then(|model| model.ddp_timeout);
+        ranks::set_timeout(Some(Duration::from_secs(timeout.unwrap_or(DEFAULT_DDP_TIMEOUT_SECS) as u64)));
+        Ok(())
     }
 
     /// Has the trainer make step `number` with these weights.
@@ -137,15 +165,19 @@ fn start_trackers(plan: &Plan, directory: &RunDir) -> Trackers {
     Trackers::start(plan.experiment(), directory, &plan.phase_lengths())
 }
 
-/// Runs the plan in a new directory: `out`, or else one under `runs/`.
-pub fn start(job: &Job, out: Option<&Path>, progress: &Progress) -> Result<Finished> {
+/// Runs the plan in a new directory: `out`, or else one under `runs/`. Only rank 0 has a result.
+pub fn start(job: &Job, out: Option<&Path>, progress: &Progress) -> Result<Option<Finished>> {
     let (plan, files) = (&job.plan, out.map(RunFiles::new));
     files.iter().try_for_each(RunFiles::ensure_unused)?;
     let started = Started::new(job, out.unwrap_or(Path::new("runs")), progress)?;
     crate::system::interrupt::listen()?;
+    started.agree(plan, 0)?;
+    if !ranks::is_first() {
+        return Run::new(job, started, None, State::new(plan), progress).finish(None);
+    }
     let directory = files.map_or_else(|| RunDir::claim_default(&plan.experiment().name), RunDir::claim)?;
     started.describe(job, &directory.files, Vec::new())?;
-    Run::new(job, started, directory, State::new(plan), progress).finish(None)
+    Run::new(job, started, Some(directory), State::new(plan), progress).finish(None)
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ use crate::error::{Refusal, refusal};
 use crate::model::Mode;
 use crate::model::save::TOKENIZER_FILES;
 use crate::plan::{Plan, Record, scripts};
+use crate::ranks;
 use crate::store::{RunDir, RunFiles, Status, Summary};
 use crate::system::progress::Progress;
 use crate::track::Trackers;
@@ -32,6 +33,7 @@ const FREE_KEYS: &[&str] = &[
     "model.gradient_checkpointing",
     "model.rollout_batch_size",
     "model.max_memory_gb",
+    "model.ddp_timeout",
     "grpo.reuse_activations",
     "tasks.*.path",
     "tasks.*.revision",
@@ -80,22 +82,24 @@ pub struct Resume {
     pub accept_changes: bool,
 }
 
-pub fn resume(job: &Job, files: RunFiles, options: &Resume, progress: &Progress) -> Result<Finished> {
+/// Only rank 0 has a result.
+pub fn resume(job: &Job, files: RunFiles, options: &Resume, progress: &Progress) -> Result<Option<Finished>> {
     let (plan, Resume { from, out, accept_changes }) = (&job.plan, options);
     out.iter().try_for_each(|out| RunFiles::new(out).ensure_unused())?;
-    let locked = out.is_none().then(|| RunDir::lock(files.clone())).transpose()?;
+    let locked = (out.is_none() && ranks::is_first()).then(|| RunDir::lock(files.clone())).transpose()?;
     let record: Record = RunFiles::read(&files.plan())?;
     let summary = RunFiles::read::<Summary>(&files.summary()).ok();
     let finished = summary.filter(|summary| from.is_none() && is_finished(summary, plan, &record));
     let changed = check_settings(plan, &files, &record, *accept_changes)?;
-    if let Some((summary, directory)) = finished.zip(locked.as_ref()) {
+    if let Some(summary) = finished.filter(|_| out.is_none()) {
+        let Some(directory) = &locked else { return Ok(None) };
         progress.note(&format!("{} has already finished", files.root.display()));
         if Trackers::are_behind(plan.experiment(), &files) {
             crate::track::check(&plan.experiment().log.report_to)?;
             let warnings = super::start_trackers(plan, directory).finish(summary.status);
             warnings.iter().for_each(|warning| progress.warn(warning));
         }
-        return Ok(Finished { files, summary });
+        return Ok(Some(Finished { files, summary }));
     }
     let checkpoint = checkpoint::choose(&files, *from, progress)?;
     let mut state = checkpoint.as_deref().map_or_else(|| Ok(State::new(plan)), State::read)?;
@@ -117,6 +121,10 @@ pub fn resume(job: &Job, files: RunFiles, options: &Resume, progress: &Progress)
     }
     crate::system::interrupt::listen()?;
     let steps = state.summary.steps;
+    started.agree(plan, steps)?;
+    if !ranks::is_first() {
+        return Run::new(job, started, None, state, progress).finish(trainer);
+    }
     let directory = match (locked, out) {
         (Some(directory), _) => {
             let kept = earlier::keep(&files, &state, from.is_some(), plan.total_steps())?;
@@ -140,7 +148,7 @@ pub fn resume(job: &Job, files: RunFiles, options: &Resume, progress: &Progress)
     }
     started.describe(job, &directory.files, changes)?;
     progress.note(&format!("resuming after {steps} steps"));
-    Run::new(job, started, directory, state, progress).finish(trainer)
+    Run::new(job, started, Some(directory), state, progress).finish(trainer)
 }
 
 fn is_finished(summary: &Summary, plan: &Plan, record: &Record) -> bool {

@@ -13,9 +13,9 @@ use crate::error::Interrupted;
 use crate::eval::evaluate;
 use crate::model::Policy;
 use crate::plan::{PhasePlan, Plan, Purpose, fallback_warnings};
-use crate::rollout::Episode;
-use crate::rollout::OomBackoff;
-use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, Status, SuiteResult};
+use crate::ranks;
+use crate::rollout::{Episode, OomBackoff};
+use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, RunFiles, Status, SuiteResult};
 use crate::system::progress::{Progress, Unit};
 use crate::system::secrets::hide;
 use crate::track::Trackers;
@@ -28,7 +28,8 @@ pub struct Run<'a> {
     job: &'a Job,
     plan: &'a Plan,
     started: Started,
-    directory: RunDir,
+    /// Only rank 0 has one. The others go through the same steps, and write nothing.
+    directory: Option<RunDir>,
     state: State,
     progress: &'a Progress,
     backoff: OomBackoff,
@@ -37,7 +38,7 @@ pub struct Run<'a> {
     last_saved: Instant,
     /// The logs hold a part of a step or an evaluation, and so fit no checkpoint.
     is_recording: bool,
-    trackers: Trackers,
+    trackers: Option<Trackers>,
 }
 
 /// The value of `<suite>.<figure>`.
@@ -47,8 +48,14 @@ fn figure(results: &BTreeMap<String, SuiteResult>, metric: &str) -> Option<f64> 
 }
 
 impl<'a> Run<'a> {
-    pub fn new(job: &'a Job, started: Started, directory: RunDir, state: State, progress: &'a Progress) -> Self {
-        let trackers = super::start_trackers(&job.plan, &directory);
+    pub fn new(
+        job: &'a Job,
+        started: Started,
+        directory: Option<RunDir>,
+        state: State,
+        progress: &'a Progress,
+    ) -> Self {
+        let trackers = directory.as_ref().map(|directory| super::start_trackers(&job.plan, directory));
         Self {
             job,
             plan: &job.plan,
@@ -65,13 +72,16 @@ impl<'a> Run<'a> {
     }
 
     /// Runs to the end, however it ends. `trainer` is one restored from a checkpoint, for the phase of the last update.
-    pub fn finish(mut self, trainer: Option<Trainer<'a>>) -> Result<Finished> {
-        self.progress.note(&format!("writing to {}", self.directory.files.root.display()));
+    pub fn finish(mut self, trainer: Option<Trainer<'a>>) -> Result<Option<Finished>> {
+        let Some(files) = self.directory.as_ref().map(|directory| directory.files.clone()) else {
+            return ranks::settle(self.run_phases(trainer)).map(|_| None);
+        };
+        self.progress.note(&format!("writing to {}", files.root.display()));
         self.plan.warnings.iter().cloned().chain(self.job.scorer.warning()).for_each(|warning| self.warn(warning));
-        let result = self.write_summary().and_then(|()| self.run_phases(trainer));
+        let result = ranks::settle(self.write_summary().and_then(|()| self.run_phases(trainer)));
         let result = result.and_then(|status| {
             self.write_summary()?;
-            super::push::after_training(self.plan, &self.directory.files, self.progress).map(|()| status)
+            super::push::after_training(self.plan, &files, self.progress).map(|()| status)
         });
         self.progress.end();
         (self.state.summary.status, self.state.summary.error) = match result {
@@ -79,21 +89,22 @@ impl<'a> Run<'a> {
             Err(error) if error.is::<Interrupted>() => (Status::Interrupted, None),
             Err(error) => (Status::Failed, Some(hide(&format!("{error:#}")))),
         };
-        self.directory.claim.check()?;
-        self.conclude();
+        self.directory.iter().try_for_each(|directory| directory.claim.check())?;
+        self.conclude(&files);
         match self.write_summary() {
             // On a full disk, the first error is the one to report.
             Err(error) if self.state.summary.error.is_none() => Err(error),
-            _ => Ok(Finished { files: self.directory.files, summary: self.state.summary }),
+            _ => Ok(Some(Finished { files, summary: self.state.summary })),
         }
     }
 
     /// Lets the trackers finish, and writes the report. Neither can fail the run.
-    fn conclude(&mut self) {
+    fn conclude(&mut self, files: &RunFiles) {
         let waiting = Instant::now();
-        self.trackers.finish(self.state.summary.status).into_iter().for_each(|warning| self.warn(warning));
+        let warnings = self.trackers.as_mut().map(|trackers| trackers.finish(self.state.summary.status));
+        warnings.into_iter().flatten().for_each(|warning| self.warn(warning));
         self.clock += waiting.elapsed();
-        if let Err(error) = crate::report::write_page(&self.directory.files, &self.state.summary) {
+        if let Err(error) = crate::report::write_page(files, &self.state.summary) {
             self.warn(format!("there is no report: {error:#}"));
         }
     }
@@ -103,7 +114,7 @@ impl<'a> Run<'a> {
     }
 
     fn run_phases(&mut self, mut restored: Option<Trainer<'a>>) -> Result<Status> {
-        self.directory.sync_logs()?;
+        self.directory.as_ref().map(RunDir::sync_logs).transpose()?;
         let mut status = Status::Completed;
         if self.plan.purpose == Purpose::Evaluate {
             self.evaluate()?;
@@ -150,6 +161,7 @@ impl<'a> Run<'a> {
                 let counts = done > 0 && phase.phase() == Phase::Grpo;
                 carried.cursor.observe(&self.plan.stages, |metric| figure(latest, metric).filter(|_| counts));
             }
+            self.hear_other_ranks()?;
             if done == phase.steps {
                 self.check_learning(phase);
                 return Ok(Status::Completed);
@@ -215,6 +227,7 @@ impl<'a> Run<'a> {
                 ));
             }
         }
+        let Some(directory) = &self.directory else { return Ok(()) };
         let token_ids = self.plan.experiment().log.token_ids;
         // An evaluated task's prompt is logged once, for the report.
         let prompter =
@@ -225,8 +238,8 @@ impl<'a> Run<'a> {
             let prompt = prompter.filter(|_| is_first).map(|prompter| prompter.render(&episode.example.task));
             rows.push(episode.row(label, token_ids, prompt.transpose()?));
         }
-        self.directory.log_episodes(&rows)?;
-        self.directory.log_metrics(&[MetricsRow { label, metrics }])
+        directory.log_episodes(&rows)?;
+        directory.log_metrics(&[MetricsRow { label, metrics }])
     }
 
     /// Evaluates every suite, unless that has been done at this step. Returns whether it did.
@@ -310,18 +323,20 @@ impl<'a> Run<'a> {
     }
 
     fn save_weights(&self, which: Which) -> Result<()> {
+        let Some(directory) = &self.directory else { return Ok(()) };
         let save = |folder: &Path| {
             self.started.save(self.plan, folder)?;
-            store::seal_weights(folder).and_then(|()| self.directory.claim.check())
+            store::seal_weights(folder).and_then(|()| directory.claim.check())
         };
-        self.directory.claim.check()?;
-        store::publish_folder(&self.directory.files.weights(which), save)
+        directory.claim.check()?;
+        store::publish_folder(&directory.files.weights(which), save)
     }
 
     fn save_checkpoint(&mut self, phase: &PhasePlan, trainer: &Trainer, is_timed: bool) -> Result<()> {
+        let Some(directory) = &self.directory else { return Ok(()) };
         (self.state.is_timed, self.last_saved) = (is_timed, Instant::now());
         let limit = phase.training().save_total_limit;
-        checkpoint::save(self.plan, &self.directory, &mut self.state, &self.started, trainer, limit)
+        checkpoint::save(self.plan, directory, &mut self.state, &self.started, trainer, limit)
     }
 
     fn warn(&mut self, warning: String) {
@@ -332,17 +347,29 @@ impl<'a> Run<'a> {
         }
     }
 
+    fn device_warnings(&self) -> Vec<String> {
+        [fallback_warnings(&*self.job.kernels), self.backoff.take_warnings()].concat()
+    }
+
+    fn hear_other_ranks(&mut self) -> Result<()> {
+        let own = if ranks::is_first() { Vec::new() } else { self.device_warnings() };
+        for (rank, warnings) in ranks::gather(own)?.into_iter().enumerate() {
+            warnings.into_iter().for_each(|warning| self.warn(format!("on rank {rank}, {warning}")));
+        }
+        Ok(())
+    }
+
     fn write_summary(&mut self) -> Result<()> {
-        let of_the_device = [fallback_warnings(&*self.job.kernels), self.backoff.take_warnings()];
-        of_the_device.concat().into_iter().for_each(|warning| self.warn(warning));
-        self.directory.claim.check()?;
-        self.trackers.warnings().into_iter().for_each(|warning| self.warn(warning));
+        let Some((directory, trackers)) = self.directory.as_ref().zip(self.trackers.as_ref()) else { return Ok(()) };
+        let (path, claimed) = (directory.files.summary(), directory.claim.check());
+        [self.device_warnings(), trackers.warnings()].concat().into_iter().for_each(|warning| self.warn(warning));
+        claimed?;
         let summary = &mut self.state.summary;
         summary.elapsed_secs += std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
         summary.peak_memory_bytes = summary.peak_memory_bytes.max(crate::system::machine::peak_memory_bytes());
         summary.peak_gpu_memory_bytes =
             summary.peak_gpu_memory_bytes.max(self.started.decoder.kernels.peak_gpu_memory_bytes());
         summary.estimated_memory_bytes = Some(self.plan.estimate.peak_memory_bytes as u64);
-        store::write_json(&self.directory.files.summary(), summary)
+        store::write_json(&path, summary)
     }
 }

@@ -81,7 +81,7 @@ impl Lab {
         } else {
             start(job, Some(&files.root), &progress)
         };
-        let Finished { files, summary } = finished.unwrap();
+        let Finished { files, summary } = finished.unwrap().unwrap();
         Ran { summary, files }
     }
 }

@@ -43,6 +43,7 @@ use crate::error::{Refusal, refusal};
 use crate::math::seed::Seed;
 use crate::model::save::{CONFIG_FILES, TOKENIZER_FILES};
 use crate::model::{Mode, Tokenizer};
+use crate::ranks;
 use crate::reward::Scorer;
 use crate::rollout::Example;
 use crate::store::{Phase, PhaseLength, Phases};
@@ -131,6 +132,7 @@ impl Plan {
     /// Also returns the scorer that checked the tasks, whose sandbox or server a run goes on using.
     pub fn new(loaded: Loaded, options: Options, progress: &Progress) -> Result<(Self, Scorer)> {
         let Options { purpose, smoke, for_profile, may_audit, created_at, resumed, evaluated } = options;
+        let created_at: jiff::ZonedDateTime = ranks::broadcast(|| Ok(created_at.to_string()))?.parse()?;
         let given = serde_json::to_value(&loaded.experiment)?;
         let mut checked = Checked::new(loaded, progress)?;
         let scripts = scripts::hash(&checked.loaded.experiment);
@@ -178,7 +180,7 @@ impl Plan {
                 let tasks = examples.iter().map(|example| &example.task).filter(|task| is_same(&task.source));
                 tasks.map(|task| task.id.clone()).filter(|id| run.left_out.contains(id)).collect()
             }
-            _ if may_audit => checked.audit_before_run(&examples)?,
+            _ if may_audit => ranks::broadcast(|| checked.audit_before_run(&examples))?,
             _ => Vec::new(),
         };
         examples.retain(|example| !left_out.contains(&example.task.id));
@@ -205,6 +207,8 @@ impl Plan {
         let Checked { loaded, tasks, scorer, warnings, .. } = checked;
         let hardware = Hardware::detect();
         let limit = memory_limit(&loaded, profile_limit.unwrap_or_else(|| device_limit(&model.compute, &hardware)));
+        // All ranks plan for the smallest, so that they make the same choices.
+        let limit = Limit { bytes: ranks::gather(limit.bytes)?.into_iter().fold(limit.bytes, usize::min), ..limit };
         let mut plan = Self {
             loaded,
             given,
@@ -231,6 +235,7 @@ impl Plan {
             warnings,
         };
         plan.fit_into_memory()?;
+        plan.warnings.extend(phases::idle_ranks(&plan.phases));
         Ok((plan, scorer))
     }
 
@@ -279,7 +284,8 @@ impl Plan {
         for phase in &self.phases {
             let sampled = phase.method.sampling().map(|_| phase.work);
             let rounds = if let Method::Grpo(grpo) = &phase.method { 1 + grpo.dynamic_sampling } else { 1 };
-            estimator.hold_episodes(sampled.into_iter().cycle().take(rounds));
+            // Every rank holds the episodes of all.
+            estimator.hold_episodes(sampled.into_iter().cycle().take(rounds * ranks::count()));
             sampling.extend(sampled);
         }
         let mut evaluated = Vec::new();
@@ -322,7 +328,11 @@ impl Plan {
 fn device_limit(compute: &Compute, hardware: &Hardware) -> Limit {
     match &compute.gpu {
         Some(gpu) => Limit { bytes: gpu.memory_bytes as usize, of: format!("the {}", gpu.name), on_gpu: true },
-        None => Limit { bytes: hardware.memory_bytes as usize, of: "this machine or container".into(), on_gpu: false },
+        None => {
+            let sharing = ranks::share().local_ranks;
+            let of = if sharing > 1 { "each rank's share of this machine" } else { "this machine or container" };
+            Limit { bytes: hardware.memory_bytes as usize / sharing, of: of.into(), on_gpu: false }
+        }
     }
 }
 

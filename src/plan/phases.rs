@@ -5,6 +5,7 @@ use super::{TeacherPlan, checked};
 use crate::config::{Experiment, Loaded, Method, Training};
 use crate::engine::Decoding;
 use crate::error::Refusal;
+use crate::ranks;
 use crate::rollout::Example;
 use crate::store::Phase;
 
@@ -68,7 +69,7 @@ impl PhasePlan {
 /// What a step holds at the most.
 fn workload(experiment: &Experiment, method: &Method, examples: &[Example], teacher: Option<&TeacherPlan>) -> Workload {
     let labelled = Workload {
-        prompts: method.prompts_per_step(),
+        prompts: method.prompts_per_step().div_ceil(ranks::count()),
         group_size: 1,
         prompt_tokens: longest(examples, |example| example.labelled.prompt.len()),
         completion_tokens: longest(examples, |example| example.labelled.completion.len()),
@@ -80,6 +81,15 @@ fn workload(experiment: &Experiment, method: &Method, examples: &[Example], teac
     let prompt_tokens = examples.iter().chain(teachers).map(|example| example.prompt.len()).max().unwrap_or(0);
     Workload { group_size, prompt_tokens, completion_tokens: sampling.max_completion_length, ..labelled }
         .in_turns(sampling.max_turns, experiment)
+}
+
+/// A warning for each phase that has too few groups to give every rank one.
+pub fn idle_ranks(phases: &[PhasePlan]) -> Vec<String> {
+    let warning = |phase: &PhasePlan| {
+        let (key, prompts, count) = (phase.method.key("prompts_per_step"), phase.prompts_per_step(), ranks::count());
+        format!("`{key}` = {prompts} is for all ranks together, so {} of the {count} have no work", count - prompts)
+    };
+    phases.iter().filter(|phase| phase.prompts_per_step() < ranks::count()).map(warning).collect()
 }
 
 pub fn longest(examples: &[Example], length: fn(&Example) -> usize) -> usize {

@@ -102,6 +102,7 @@ impl Plan {
         let details = json!({
             "versions": {"runner": env!("CARGO_PKG_VERSION")},
             "hardware": self.hardware,
+            "ranks": crate::ranks::count(),
             "gpu": compute.gpu,
             "kernels": compute.backend,
             "kernel_fallbacks": {},

@@ -43,11 +43,12 @@ const TEXTS: &[&str] = &[
 ];
 
 /// These go out without their folders.
-const NAMES: [&str; 7] = [
+const NAMES: [&str; 8] = [
     "model.name",
     "model.adapter",
     "teacher.name",
     "tasks.*.path",
+    "env.path",
     "env.grader",
     "env.checker",
     "reward.terms.*.function",

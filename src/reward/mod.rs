@@ -6,6 +6,7 @@ mod functions;
 mod rubric;
 mod scope;
 mod scoring;
+mod sent;
 mod similarity;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use serde::Serialize;
 use self::functions::Host;
 use self::rubric::Rubric;
 pub use self::rubric::Terms;
+pub use self::sent::SentVerdict;
 use crate::answer::Answer;
 use crate::config::{Compiled, Compiler, Loaded, Sees};
 use crate::data::Fields;

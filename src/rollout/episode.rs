@@ -3,7 +3,7 @@
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::chat::message::Text;
 use crate::config::spelling;
@@ -37,6 +37,8 @@ pub struct Episode {
     pub reward: Option<f64>,
     /// In GRPO, `None` keeps the episode out of the step. In rejection fine-tuning, 1 is accepted and 0 is not.
     pub advantage: Option<f64>,
+    /// This rank played it.
+    pub is_own: bool,
 }
 
 pub struct Turn {
@@ -51,7 +53,7 @@ pub struct Turn {
     pub feedback_tokens: Vec<u32>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stop {
     Solved,
@@ -113,7 +115,15 @@ struct TokenRow<'a> {
 
 impl Episode {
     pub(super) fn new(example: &Example, group: usize) -> Self {
-        Self { example: example.clone(), group, turns: Vec::new(), stop: None, reward: None, advantage: None }
+        Self {
+            example: example.clone(),
+            group,
+            turns: Vec::new(),
+            stop: None,
+            reward: None,
+            advantage: None,
+            is_own: true,
+        }
     }
 
     /// The last turn's.

@@ -2,12 +2,13 @@
 //! of tool calls open the next turn.
 
 mod episode;
+mod exchange;
 mod oom_backoff;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rayon::prelude::*;
 
 pub use self::episode::{Episode, Example, Stop, Turn, can_be_solved, cheat_rates};
@@ -78,13 +79,32 @@ fn call_tools(
 
 impl Rollouts<'_> {
     /// Returns the episodes group after group, and the time that each part took. With `saves_activations`, each
-    /// episode's last completion has those of all its tokens.
+    /// episode's last completion has those of all its tokens, on the rank that played it.
     pub fn play(
         &self,
         policy: Policy,
         examples: &[(&Example, Seed)],
         decoding: Decoding,
         max_turns: usize,
+        saves_activations: bool,
+    ) -> Result<(Vec<Episode>, Metrics)> {
+        let (share, tolerated) =
+            (exchange::own_share(examples), self.scorer.tolerance(examples.len() * decoding.group_size));
+        let (own, times) = self.play_share(policy, &share, decoding, (max_turns, tolerated), saves_activations)?;
+        let episodes = exchange::gather(own, examples, decoding.group_size)?;
+        if let Some(error) = episodes.iter().filter_map(|episode| episode.verdict().error.as_ref()).nth(tolerated) {
+            bail!("more episodes went unscored than `env.max_error_rate` allows, over all ranks: {error}");
+        }
+        Ok((episodes, times))
+    }
+
+    /// Up to `tolerated` episodes may go unscored.
+    fn play_share(
+        &self,
+        policy: Policy,
+        examples: &[(&Example, Seed)],
+        decoding: Decoding,
+        (max_turns, tolerated): (usize, usize),
         saves_activations: bool,
     ) -> Result<(Vec<Episode>, Metrics)> {
         let groups = examples.iter().enumerate().flat_map(|member| std::iter::repeat_n(member, decoding.group_size));
@@ -114,7 +134,7 @@ impl Rollouts<'_> {
             let started = Instant::now();
             let room = policy.architecture().config.max_position_embeddings.saturating_sub(decoding.max_length);
             let (room, session) = ((turn < max_turns).then_some(room), (max_turns > 1).then_some(first_session));
-            let turns = self.score_turn(&episodes, &live, generated.completions, session, room)?;
+            let turns = self.score_turn(&episodes, &live, generated.completions, session, room, tolerated)?;
             for (index, played) in live.into_iter().zip(turns) {
                 self.advance(&mut episodes[index], played, room)?;
             }
@@ -136,6 +156,7 @@ impl Rollouts<'_> {
         completions: Vec<Completion>,
         first_session: Option<u64>,
         room: Option<usize>,
+        tolerated: usize,
     ) -> Result<Vec<Turn>> {
         let in_chat = self.scorer.executor.prompter.as_ref().is_some_and(Prompter::is_chat);
         let decode = |(&index, completion): (&usize, &Completion)| {
@@ -174,7 +195,7 @@ impl Rollouts<'_> {
         let answers = attempts.into_iter().zip(&called).filter(|(_, called)| called.is_none());
         let answers = Vec::from_iter(answers.map(|(attempt, _)| attempt));
         let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
-        let verdicts = self.scorer.score_all(&answers, self.clock, self.scorer.tolerance(episodes.len()) - lost);
+        let verdicts = self.scorer.score_all(&answers, self.clock, tolerated - lost);
         let mut verdicts = crate::system::interrupt::outrank(verdicts)?.into_iter();
         drop(answers);
         let turns = completions.into_iter().zip(texts).zip(called).zip(opened);

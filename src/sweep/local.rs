@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -15,6 +15,7 @@ use super::{Planned, slurm};
 use crate::error::{Refusal, refusal};
 use crate::plan::gigabytes;
 use crate::system::interrupt;
+use crate::system::machine::visible_gpus;
 use crate::system::progress::{Progress, Unit};
 
 const TICK: Duration = Duration::from_millis(20);
@@ -55,14 +56,6 @@ fn shares(jobs: usize, threads: usize, gpus: &[String]) -> Vec<Share> {
         gpu: job.checked_rem(gpus.len()).map(|index| gpus[index].clone()),
     };
     (0..jobs).map(share).collect()
-}
-
-fn visible_gpus() -> Vec<String> {
-    let listed = std::env::var("CUDA_VISIBLE_DEVICES").ok().or_else(|| {
-        let output = Command::new("nvidia-smi").args(["--query-gpu=uuid", "--format=csv,noheader"]).output().ok()?;
-        String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
-    });
-    listed.unwrap_or_default().split([',', '\n']).map(str::trim).filter(|id| !id.is_empty()).map(Into::into).collect()
 }
 
 struct Running {
@@ -129,7 +122,7 @@ fn start(program: &Path, slot: &Slot, share: &Share, claim: File) -> Result<Chil
     let mut command = folder::command(program);
     // The leading dot keeps a folder whose name starts with a dash from being read as a flag.
     let [experiment, out] = [slot.own("toml"), slot.files().root].map(|path| Path::new(".").join(path));
-    command.arg("run").arg(experiment).arg("--out").arg(out).arg("--resume");
+    command.arg("run").arg(experiment).arg("--out").arg(out).args(["--resume", "--ranks=1"]);
     command.args(slot.profile.as_ref().map(|name| format!("--profile={name}")));
     command.env("RAYON_NUM_THREADS", share.threads.to_string());
     command.envs(share.gpu.as_ref().map(|gpu| ("CUDA_VISIBLE_DEVICES", gpu)));

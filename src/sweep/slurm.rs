@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::folder::{self, Folder, Slot};
 use crate::config::Slurm;
@@ -79,6 +79,9 @@ pub fn submit(
     is_offline: bool,
     progress: &Progress,
 ) -> Result<()> {
+    if settings.nodes > settings.ranks {
+        bail!(refusal("`slurm.nodes` is above `slurm.ranks`, so some machines would have no rank"));
+    }
     let _lock = folder.lock()?;
     let (queue, mut open) = (Queue::of(slots)?, Vec::new());
     for slot in slots {
@@ -101,7 +104,7 @@ pub fn submit(
     sbatch.arg(format!("--output={}", output_pattern(&root))).args(arguments(settings));
     sbatch.arg(format!("--array=0-{}{}", open.len() - 1, jobs.map_or(String::new(), |jobs| format!("%{jobs}"))));
     sbatch.arg("--parsable").arg("--chdir").arg(&root).arg(root.join(SWEEP_FOLDER).join("job.sh"));
-    sbatch.arg(std::env::current_exe()?).arg(format!("{SWEEP_FOLDER}/{list}"));
+    sbatch.arg(std::env::current_exe()?).arg(format!("{SWEEP_FOLDER}/{list}")).arg(settings.ranks.to_string());
     sbatch.args(first.profile.as_ref().map(|name| format!("--profile={name}")));
     if is_offline {
         sbatch.env("HF_HUB_OFFLINE", "1");
@@ -125,8 +128,12 @@ fn output_pattern(root: &Path) -> String {
 }
 
 fn arguments(settings: &Slurm) -> Vec<String> {
-    let Slurm { partition, account, qos, constraint, gpus, cpus_per_task, mem, time, signal_secs, options } = settings;
+    let Slurm { partition, account, qos, constraint, gpus, cpus_per_task, mem, time, signal_secs, options, .. } =
+        settings;
     let asked = [
+        ("nodes", Some(settings.nodes.to_string())),
+        ("ntasks", Some(settings.ranks.to_string())),
+        ("ntasks-per-node", (settings.nodes > 1).then(|| settings.ranks.div_ceil(settings.nodes).to_string())),
         ("partition", partition.clone()),
         ("account", account.clone()),
         ("qos", qos.clone()),
@@ -137,7 +144,7 @@ fn arguments(settings: &Slurm) -> Vec<String> {
         ("time", time.as_ref().map(ToString::to_string)),
         ("signal", Some(format!("B:USR1@{signal_secs}"))),
     ];
-    let fixed = ["--nodes=1", "--ntasks=1", "--requeue", "--open-mode=append", "--export=ALL"].map(String::from);
+    let fixed = ["--requeue", "--open-mode=append", "--export=ALL"].map(String::from);
     let asked = asked.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
     fixed.into_iter().chain(asked).chain(options.iter().cloned()).collect()
 }

@@ -38,6 +38,11 @@ pub fn listen_for_warning() -> std::io::Result<()> {
     flag::register(SIGUSR1, REQUESTED.clone()).map(drop)
 }
 
+/// Makes [`check`] fail, as a signal does.
+pub fn request() {
+    REQUESTED.store(true, Ordering::Relaxed);
+}
+
 pub fn was_warned() -> bool {
     WARNED.load(Ordering::Relaxed)
 }

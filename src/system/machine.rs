@@ -1,4 +1,6 @@
-//! What this process has to work with: cores and memory.
+//! What this process has to work with: cores, GPUs and memory.
+
+use std::process::Command;
 
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
@@ -29,9 +31,31 @@ impl Hardware {
     }
 }
 
-/// Makes the calling thread a worker, so that a kernel starts without waking anyone.
-pub fn start_threads() -> anyhow::Result<()> {
-    Ok(rayon::ThreadPoolBuilder::new().use_current_thread().build_global()?)
+/// Makes the calling thread a worker, so that a kernel starts without waking anyone. `RAYON_NUM_THREADS` outranks `count`.
+pub fn start_threads(count: Option<usize>) -> anyhow::Result<()> {
+    let count = count.filter(|_| std::env::var_os("RAYON_NUM_THREADS").is_none()).unwrap_or(0);
+    Ok(rayon::ThreadPoolBuilder::new().num_threads(count).use_current_thread().build_global()?)
+}
+
+/// The cores that this process may run on, as the system lists them.
+pub fn allowed_cores() -> Option<String> {
+    status("self", "Cpus_allowed_list:")
+}
+
+/// Values for `CUDA_VISIBLE_DEVICES`, one for each GPU.
+pub fn visible_gpus() -> Vec<String> {
+    std::env::var("CUDA_VISIBLE_DEVICES").map_or_else(|_| permitted_gpus(), |listed| split_ids(&listed))
+}
+
+/// The UUIDs of the GPUs that this process's cgroup lets it open.
+pub fn permitted_gpus() -> Vec<String> {
+    let output = Command::new("nvidia-smi").args(["--query-gpu=uuid", "--format=csv,noheader"]).output();
+    let output = output.ok().filter(|output| output.status.success());
+    output.map_or(Vec::new(), |output| split_ids(&String::from_utf8_lossy(&output.stdout)))
+}
+
+fn split_ids(listed: &str) -> Vec<String> {
+    listed.split([',', '\n']).map(str::trim).filter(|id| !id.is_empty()).map(Into::into).collect()
 }
 
 /// The most memory that this process has had resident.
@@ -48,8 +72,11 @@ pub fn resident_bytes_of(process: i32) -> Option<u64> {
     status_bytes(&process.to_string(), "VmRSS:")
 }
 
-fn status_bytes(process: &str, label: &str) -> Option<u64> {
+fn status(process: &str, label: &str) -> Option<String> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix(label))?.trim().strip_suffix(" kB")?;
-    Some(kib.parse::<u64>().ok()? * 1024)
+    Some(status.lines().find_map(|line| line.strip_prefix(label))?.trim().to_owned())
+}
+
+fn status_bytes(process: &str, label: &str) -> Option<u64> {
+    Some(status(process, label)?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }

@@ -21,10 +21,8 @@ pub trait Observer: Send + Sync {
 
 pub type Progress = Arc<dyn Observer>;
 
-#[cfg(test)]
 pub struct Silent;
 
-#[cfg(test)]
 impl Observer for Silent {
     fn begin(&self, _: &str, _: Unit, _: u64, _: u64) {}
     fn advance(&self, _: u64, _: &str) {}

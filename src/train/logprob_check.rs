@@ -39,17 +39,21 @@ fn gaps<'a>(episode: &'a Episode, loss_mask: &'a [bool], stats: &'a [TokenStats]
     tokens.filter_map(|((sampled, trained), _)| Some(f64::from(sampled? - trained.logprob).abs()))
 }
 
-/// One episode's gaps, by a forward pass of its own.
+/// The gaps of one episode that this rank played, by a forward pass of its own.
 fn recompute(step: &Step, episodes: &[Episode]) -> Result<Vec<f64>> {
-    let episode = &episodes[step.seed.of("check").below(episodes.len())];
+    let episodes = Vec::from_iter(episodes.iter().filter(|episode| episode.is_own));
+    if episodes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let episode = episodes[step.seed.of("check").below(episodes.len())];
     let (mut tokens, is_whole) = (episode.after_prompt(), (step.number - 1).is_multiple_of(WHOLE_EVERY));
     if !is_whole {
-        tokens.truncate((episodes.iter().flat_map(sampled).count() / SHARE).max(FEW_TOKENS));
+        tokens.truncate((episodes.into_iter().flat_map(sampled).count() / SHARE).max(FEW_TOKENS));
     }
     let loss_mask = Vec::from_iter(sampled(episode).take(tokens.len()).map(|logprob| logprob.is_some()));
     let completions = vec![Sequence { tokens: &tokens, loss_mask: &loss_mask, saved: episode.saved() }];
     let reuse = if is_whole || episode.saved().is_empty() { Reuse::Nothing } else { Reuse::Prompts };
-    let stats = step.token_stats(
+    let stats = step.own_token_stats(
         step.policy,
         &[PromptGroup { prompt: &episode.example.prompt, completions, dropout: None }],
         reuse,
@@ -65,19 +69,22 @@ pub fn check<'a>(
     metrics: &mut Metrics,
 ) -> Result<()> {
     let started = Instant::now();
-    let mut all = Vec::from_iter(fresh.flat_map(|(episode, loss_mask, stats)| gaps(episode, loss_mask, stats)));
-    if all.is_empty() {
-        all = recompute(step, episodes)?;
+    let fresh = fresh.filter(|(episode, ..)| episode.is_own);
+    let mut own = Vec::from_iter(fresh.flat_map(|(episode, loss_mask, stats)| gaps(episode, loss_mask, stats)));
+    if own.is_empty() {
+        own = recompute(step, episodes)?;
     }
+    // Each rank is judged apart, so that one faulty GPU is not lost in the mean. A rank may have had no episode.
     let (gap, allowed) =
-        (mean(all.iter().copied()).unwrap_or(f64::NAN), tolerance(step.policy.decoder.precision, all.len()));
+        (mean(own.iter().copied()).unwrap_or(0.0), tolerance(step.policy.decoder.precision, own.len()));
     ensure!(
         gap <= allowed,
         "the sampler's and the trainer's log-probs differ by {gap:.3} a token, where rounding explains {allowed:.3}: \
          a cache or a kernel is at fault\n  help: `runner doctor` checks the kernels, and \
          `--set model.kernels=portable` avoids the fast ones"
     );
-    metrics.set("sampling/sampling_logp_difference/mean", gap);
+    let all = crate::ranks::gather(own)?.concat();
+    metrics.set("sampling/sampling_logp_difference/mean", mean(all.iter().copied()));
     metrics.set("sampling/sampling_logp_difference/max", all.into_iter().fold(0.0, f64::max));
     metrics.set("time/check", started.elapsed().as_secs_f64());
     Ok(())

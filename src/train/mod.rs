@@ -14,6 +14,7 @@ mod rft;
 mod scale;
 mod schedule;
 mod sft;
+mod shard;
 mod step;
 mod teacher;
 
@@ -37,6 +38,7 @@ use crate::kernels::Precision;
 use crate::math::seed::Seed;
 use crate::model::{Decoder, Params, Policy, TensorFiles, write_tensors};
 use crate::plan::{PhasePlan, Plan};
+use crate::ranks;
 use crate::rollout::{Episode, Rollouts};
 use crate::store::Metrics;
 use crate::task::{Cursor, Order};
@@ -181,7 +183,7 @@ impl<'a> Trainer<'a> {
         params: &mut Params,
         carried: &mut Carried,
     ) -> Result<(Metrics, Vec<Episode>)> {
-        let (started, plan, phase) = (Instant::now(), self.plan, self.phase);
+        let (started, waited, plan, phase) = (Instant::now(), ranks::time_waited(), self.plan, self.phase);
         let mut next = Carried { cursor: self.cursor(carried, number - 1), ..carried.clone() };
         if next.cursor.index != carried.cursor.index {
             next.draws.extra_before_stage = next.draws.extra;
@@ -228,6 +230,9 @@ impl<'a> Trainer<'a> {
         loss_scale.iter().for_each(|scale| metrics.set("loss_scale", scale.factor));
         for (name, value) in own_metrics.0 {
             metrics.0.entry(name).or_insert(value);
+        }
+        if ranks::count() > 1 {
+            metrics.set("time/ranks", (ranks::time_waited() - waited).as_secs_f64());
         }
         metrics.set("time/update", updating.elapsed().as_secs_f64());
         metrics.set("step_time", started.elapsed().as_secs_f64());

@@ -7,10 +7,12 @@ use anyhow::Result;
 
 use super::grpo::RolloutBatch;
 use super::scale::LossScale;
+use super::shard::{self, Shard};
 use crate::kernels::{TokenGrads, TokenStats};
 use crate::math::seed::Seed;
 use crate::model::{Grads, GroupStats, Objective, Policy, PromptGroup, Reuse, Scoring};
 use crate::plan::PhasePlan;
+use crate::ranks;
 use crate::rollout::{Episode, Example, OomBackoff, Rollouts};
 use crate::store::Metrics;
 
@@ -37,16 +39,16 @@ pub struct Gradient {
     pub batch: Option<RolloutBatch>,
 }
 
-/// An objective times the loss scale.
-struct Scaled<O>(O, f32);
+/// An objective times the loss scale, over the groups at these places.
+struct Scaled<'a, O>(O, f32, &'a [usize]);
 
-impl<O: Objective> Objective for Scaled<O> {
+impl<O: Objective> Objective for Scaled<'_, O> {
     fn has_entropy_term(&self) -> bool {
         self.0.has_entropy_term()
     }
 
     fn differentiate(&mut self, group: usize, completion: usize, tokens: &[TokenStats]) -> Vec<TokenGrads> {
-        let grads = self.0.differentiate(group, completion, tokens).into_iter();
+        let grads = self.0.differentiate(self.2[group], completion, tokens).into_iter();
         grads.map(|token| TokenGrads { logprob: self.1 * token.logprob, entropy: self.1 * token.entropy }).collect()
     }
 }
@@ -80,12 +82,19 @@ impl Step<'_> {
         })
     }
 
+    /// The ranks share the work, and each gets all the figures.
     pub fn token_stats(&self, policy: Policy, groups: &[PromptGroup], reuse: Reuse) -> Result<GroupStats> {
+        let shard = Shard::of(groups, reuse);
+        shard.gather(self.own_token_stats(policy, &shard.groups, reuse)?)
+    }
+
+    /// The same on this rank alone.
+    pub fn own_token_stats(&self, policy: Policy, groups: &[PromptGroup], reuse: Reuse) -> Result<GroupStats> {
         self.passes(reuse, |scoring| policy.token_stats(groups, scoring))
     }
 
     /// Returns the gradient times the loss scale, the objective once it has seen every completion, and their figures.
-    /// A pass that overflows or runs out of memory is repeated, with a new objective.
+    /// A pass that overflows or runs out of memory is repeated, with a new objective. The ranks share the work.
     pub fn differentiate<O: Objective>(
         &self,
         groups: &[PromptGroup],
@@ -93,24 +102,38 @@ impl Step<'_> {
         objective: impl Fn() -> O,
         metrics: &mut Metrics,
     ) -> Result<(Grads, O, GroupStats)> {
+        let shard = Shard::of(groups, reuse);
         let mut attempt = |factor: f64| {
             self.passes(reuse, |scoring| {
-                let (started, mut grads, mut scaled) =
-                    (Instant::now(), Grads::zero(self.policy.params), Scaled(objective(), factor as f32));
-                let (stats, backward) = self.policy.backpropagate(groups, scoring, &mut scaled, &mut grads)?;
+                let (started, mut grads, mut scaled) = (
+                    Instant::now(),
+                    Grads::zero(self.policy.params),
+                    Scaled(objective(), factor as f32, &shard.places),
+                );
+                let (stats, backward) = self.policy.backpropagate(&shard.groups, scoring, &mut scaled, &mut grads)?;
                 // The head's backward pass is fused with its forward pass, and counts as that.
                 metrics.set("time/forward", (started.elapsed() - backward).as_secs_f64());
                 metrics.set("time/backward", backward.as_secs_f64());
                 Ok((grads, scaled.0, stats))
             })
         };
-        let Some(mut scale) = self.loss_scale.get() else { return attempt(1.0) };
-        let result = scale.apply(|factor| {
-            let result = attempt(factor)?;
-            let is_finite = result.0.norm(self.policy.kernels())?.is_finite();
-            Ok((result, is_finite))
-        });
-        self.loss_scale.set(Some(scale));
-        result
+        let (mut grads, mut seen, stats) = match self.loss_scale.get() {
+            None => attempt(1.0)?,
+            Some(mut scale) => {
+                let result = scale.apply(|factor| {
+                    let result = attempt(factor)?;
+                    let are_finite = ranks::gather(result.0.norm(self.policy.kernels())?.is_finite())?;
+                    Ok((result, !are_finite.contains(&false)))
+                })?;
+                self.loss_scale.set(Some(scale));
+                result
+            }
+        };
+        let stats = shard.gather(stats)?;
+        shard::all_reduce(&mut grads, self.policy.params)?;
+        for (place, group) in stats.iter().enumerate().filter(|(place, _)| !shard.places.contains(place)) {
+            group.iter().enumerate().for_each(|(index, tokens)| drop(seen.differentiate(place, index, tokens)));
+        }
+        Ok((grads, seen, stats))
     }
 }

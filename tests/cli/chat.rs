@@ -23,7 +23,8 @@ fn a_reply_is_the_greedy_answer_and_later_ones_see_the_conversation() {
     assert_eq!(chat(&format!("\n{message}/clear\n{message}")), reply.repeat(2));
     let long = "x".repeat(300);
     chat(&format!("{long}\n/clear\n{long}"));
-    typing(&project, "chat run --max-completion-length 12", &format!("{long}\n{long}")).refuses(&["the model takes 512"]);
+    typing(&project, "chat run --max-completion-length 12", &format!("{long}\n{long}"))
+        .refuses(&["the model takes 512"]);
 }
 
 #[test]

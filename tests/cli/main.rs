@@ -33,6 +33,7 @@ mod openenv;
 mod phases;
 mod planning;
 mod probe;
+mod ranks;
 mod resume;
 mod rewards;
 #[cfg(target_os = "linux")]

@@ -96,6 +96,21 @@ fn without(mut runner: Runner, calls: &[i64], seccomp: bool) -> Runner {
 }
 
 #[test]
+fn an_answer_gets_no_descriptor_that_a_launcher_left_open() {
+    let cases = "cases = \"{{ [{'input': [], 'expected_output': false}] }}\"";
+    let settings =
+        format!("env = {{ type = 'python_tests', function = 'f', {cases} }}\nreward.terms.tests.type = 'pass_rate'");
+    let project = with_task(json!({"id": "t"}), &settings);
+    let code =
+        "import os\ndef f():\n    try:\n        return bool(os.fstat(99))\n    except OSError:\n        return False";
+    project.write_rows("answers.jsonl", [json!({"task_id": "t", "completion": code})]);
+    let mut runner = project.runner("score c.toml --answers answers.jsonl");
+    // SAFETY: the closure makes one system call.
+    unsafe { runner.0.pre_exec(|| if libc::dup2(1, 99) < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }) };
+    assert_eq!(parse_lines(&runner.ok().stdout)[0]["solved"], true);
+}
+
+#[test]
 fn every_program_gets_its_stated_score_and_leaves_no_trace() {
     assert_stated_scores(&[]);
 }

@@ -22,6 +22,7 @@ import time
 import types
 from typing import Any, Callable
 
+MOST_DESCRIPTORS = 1 << 16
 PRELOADED = ("bisect", "collections", "dataclasses", "functools", "heapq", "itertools", "re", "string", "typing")
 LANDLOCK_RESTRICT_SELF = 446
 PR_SET_PDEATHSIG, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 1, 22, 2
@@ -171,6 +172,8 @@ def serve(control: socket.socket, filters: Filters) -> None:
 
 
 def main() -> None:
+    # A launcher such as mpiexec, and the MPI library, leave open descriptors that no answer may use.
+    os.closerange(3, MOST_DESCRIPTORS)
     # Nothing follows the settings until the server has replied.
     settings = json.loads(os.fdopen(0, "rb", closefd=False).readline())
     filters = {role: [bytes.fromhex(program) for program in programs] for role, programs in settings["filters"].items()}

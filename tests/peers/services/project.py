@@ -2,16 +2,21 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pytest
+
 sys.path.append(str(Path(__file__).parents[3] / "benches"))
 from random_model import ensure_model, shape
 
 BINARY = str(Path(os.environ["RUNNER_BINARY"]).resolve())
+# For the `mpiexec` that is installed beside this interpreter.
+os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
 EXPERIMENT = """
 name = "tiny"
 model = { name = "./model", dtype = "f32" }
@@ -35,11 +40,13 @@ learning_rate = 1e-2
 save_steps = 2
 """
 # Lets a test catch a run in the middle: it waits after three GRPO steps for as long as the file `closed` exists.
+# It takes its time while the file `slow` does.
 GATE = """
 import pathlib, time
 
 def gate(completions, trainer_state, **_):
-    is_due = trainer_state.global_step >= 3 and len(completions) == 8
+    is_due = trainer_state.global_step >= 3 and len(completions) in (4, 8)
+    time.sleep(0.2 * pathlib.Path(__file__).with_name("slow").exists())
     while is_due and pathlib.Path(__file__).with_name("closed").exists():
         time.sleep(0.05)
     return [0.0] * len(completions)
@@ -67,6 +74,16 @@ def rows(path):
 def summary(run):
     path = run / "summary.json"
     return json.loads(path.read_text()) if path.exists() else {}
+
+
+def assert_same_samples(alone, shared):
+    """Sums over ranks round otherwise, so the figures are close where the episodes are equal."""
+    assert summary(shared)["status"] == "completed" and summary(shared)["suites"] == summary(alone)["suites"]
+    assert rows(shared / "episodes.jsonl") == rows(alone / "episodes.jsonl")
+    for one, other in zip(rows(alone / "metrics.jsonl"), rows(shared / "metrics.jsonl"), strict=True):
+        for name in one.keys() - {"completions/drafted_ratio"}:
+            if not re.search("time|sampling/", name):
+                assert other[name] == pytest.approx(one[name], rel=1e-4, abs=0 if name == "grad_norm" else 1e-5), name
 
 
 class Project:

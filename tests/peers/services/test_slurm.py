@@ -1,10 +1,10 @@
-"""Sweeps on a real Slurm, which `.ci/one-node-slurm` starts."""
+"""Sweeps and ranks on a real Slurm, which `.ci/one-node-slurm` starts."""
 
 import subprocess
 
 import pytest
 
-from project import STEPS_AT_GATE, Project, rows, summary, wait_until
+from project import BINARY, STEPS_AT_GATE, Project, assert_same_samples, rows, summary, wait_until
 
 # Nothing in a path may be run by a shell, or expanded by Slurm.
 OUT = "it's $(touch pwned) 100%j"
@@ -94,3 +94,31 @@ def test_failures_show_in_the_exit_status(project):
     done = sweep(project, "--set", "sweep.grid.seed=[1]", "--set", terms, "--jobs", "1", "--wait", status=1)
     assert "1 of 2 cells did not finish" in done.stderr
     assert "failed: " in done.stdout and "completed" in done.stdout
+
+
+def test_srun_starts_the_ranks_of_one_run_and_never_copies_that_train_alone(project):
+    def srun(plugin, out):
+        command = ["srun", f"--mpi={plugin}", "-n", "2", BINARY, "run", "a.toml", "--out", out]
+        return subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=120)
+
+    project.runner("run", "a.toml", "--out", "alone")
+    assert "on each of 2 ranks" in srun("pmi2", "shared").stderr
+    assert_same_samples(project.folder / "alone", project.folder / "shared")
+    refused = srun("none", "copies")
+    assert refused.returncode == 2 and "srun --mpi=pmi2 -n 2" in refused.stderr
+    assert not (project.folder / "copies").exists()
+
+
+def test_a_cell_of_two_ranks_queues_again_at_its_time_limit(project):
+    project.gate.touch()
+    settings = ["--set=sweep.grid.seed=[1]", "--set=slurm.ranks=2", "--set=slurm.cpus_per_task=1"]
+    sweep(project, *settings)
+    [cell] = cells_at_gate(project, 1)
+    slurm("scancel", "--batch", "--signal=USR1", job_of(cell))
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job_of(cell)))
+    project.gate.unlink()
+    sweep(project, *settings, "--wait")
+    log = cell.with_name(f"{cell.name}.log").read_text()
+    assert log.count("on each of 2 ranks") == 2 and log.count("goes back in the queue") == 1
+    project.runner("run", "a.toml", "--set=seed=1", "--out", "alone")
+    assert_same_samples(project.folder / "alone", cell)
