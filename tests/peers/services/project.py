@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -82,14 +83,18 @@ def assert_same_samples(alone, shared):
     assert rows(shared / "episodes.jsonl") == rows(alone / "episodes.jsonl")
     for one, other in zip(rows(alone / "metrics.jsonl"), rows(shared / "metrics.jsonl"), strict=True):
         for name in one.keys() - {"completions/drafted_ratio"}:
-            if not re.search("time|sampling/", name):
+            if not isinstance(one[name], float):
+                assert other[name] == one[name], name
+            elif not re.search("time|sampling/", name):
                 assert other[name] == pytest.approx(one[name], rel=1e-4, abs=0 if name == "grad_norm" else 1e-5), name
 
 
 class Project:
     def __init__(self, folder):
         self.folder, self.gate = folder, folder / "closed"
-        ensure_model(shape("llama", 259, 32, 64, 1, 2, 1), folder / "model", os.environ["PEERS_PYTHON"])
+        # The tests' folders lie side by side, and writing a model takes some seconds.
+        ensure_model(shape("llama", 259, 32, 64, 1, 2, 1), folder.parent / "tiny-model", os.environ["PEERS_PYTHON"])
+        shutil.copytree(folder.parent / "tiny-model", folder / "model")
         tasks = [json.dumps({"id": f"t{n}", "text": f"Fix {n}"}) + "\n" for n in range(30)]
         (folder / "tasks.jsonl").write_text("".join(tasks))
         (folder / "a.toml").write_text(EXPERIMENT)
