@@ -21,7 +21,10 @@ METHODS = {
     "dynamic": [f"grpo={{ {GRPO}, dynamic_sampling = 3 }}"],
     "by-solve-rate": [f"grpo={{ {GRPO}, task_sampling = 'by_solve_rate' }}"],
     "rft": [f"rft={{ {GRPO} }}"],
-    "teacher-rft": [TEACHER, f"rft={{ {SAMPLING}, num_generations = 2, learning_rate = 4e-4, answers_from = 'teacher' }}"],
+    "teacher-rft": [
+        TEACHER,
+        f"rft={{ {SAMPLING}, num_generations = 2, learning_rate = 4e-4, answers_from = 'teacher' }}",
+    ],
     "distill": [TEACHER, f"distill={{ {SAMPLING}, num_generations = 2, learning_rate = 4e-4 }}"],
 }
 
@@ -58,7 +61,9 @@ def main() -> None:
             run, result = args.out / "trained" / f"{method}-{seed}", args.out / "evaluated" / f"{method}-{seed}"
             if not result.exists():
                 train(args.runner, experiment, run, [f"seed={seed}", *METHODS[method]], args.secs)
-                adapter = run.resolve() / "checkpoints" / f"step-{json.loads((run / 'summary.json').read_text())['steps']}"
+                adapter = (
+                    run.resolve() / "checkpoints" / f"step-{json.loads((run / 'summary.json').read_text())['steps']}"
+                )
                 weights = ["--unset=lora", f"--set=model.adapter={adapter}"]
                 execute([args.runner, "eval", quickstart, "--out", result, *base, *weights])
 

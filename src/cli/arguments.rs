@@ -50,6 +50,9 @@ pub enum Command {
         /// What to compare, such as holdout.solve_rate [default: the runs' `eval.metric`]
         #[arg(long, value_name = "SUITE.FIGURE")]
         metric: Option<String>,
+        /// Count the gain from the end of this phase, such as a warm start [default: from before any training]
+        #[arg(long, value_name = "PHASE", value_parser = ["sft", "rft", "distill", "grpo"])]
+        since: Option<String>,
     },
     /// Show a run's status and results, or its episodes, also while it is going
     Show(Show),

@@ -93,7 +93,9 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
             }
         }
         Command::Sweep(arguments) => sweep::sweep(arguments, progress),
-        Command::Compare { paths, format, metric } => sweep::compare(&paths, format, metric.as_deref(), progress),
+        Command::Compare { paths, format, metric, since } => {
+            sweep::compare(&paths, format, metric.as_deref(), since, progress)
+        }
         Command::Show(arguments) => show::show(arguments),
         Command::Resume { run, settings, from, out, accept_changes, .. } => {
             let files = RunFiles::open(&run)?;

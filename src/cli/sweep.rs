@@ -66,8 +66,14 @@ pub fn refuse_sweep(loaded: &Loaded) -> Result<(), Refusal> {
     loaded.experiment.sweep.as_ref().map_or(Ok(()), |_| Err(problem().help(help)))
 }
 
-pub fn compare(paths: &[PathBuf], format: Format, metric: Option<&str>, progress: &Progress) -> Result<()> {
-    let comparison = crate::compare::compare(paths, metric, progress)?;
+pub fn compare(
+    paths: &[PathBuf],
+    format: Format,
+    metric: Option<&str>,
+    since: Option<String>,
+    progress: &Progress,
+) -> Result<()> {
+    let comparison = crate::compare::compare(paths, metric, since, progress)?;
     Ok(match format {
         Format::Table => print(&comparison.as_table()),
         Format::Markdown => print(&comparison.as_markdown()),

@@ -30,6 +30,9 @@ pub struct Comparison {
     format_version: u32,
     /// `None` if no run evaluates.
     metric: Option<Metric>,
+    /// The phase after which the baseline was taken, unless that was before any training.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    since: Option<String>,
     /// Whether they were held out.
     tasks: Option<&'static str>,
     /// The keys that differ.
@@ -98,8 +101,13 @@ struct Member {
     flags: Vec<&'static str>,
 }
 
-/// A damaged run is named in a warning, and left out.
-pub fn compare(paths: &[PathBuf], metric: Option<&str>, progress: &Progress) -> Result<Comparison, Refusal> {
+/// A damaged run is named in a warning, and left out. The baseline is the evaluation after the phase `since`, if given.
+pub fn compare(
+    paths: &[PathBuf],
+    metric: Option<&str>,
+    since: Option<String>,
+    progress: &Progress,
+) -> Result<Comparison, Refusal> {
     let ((found, not_started), mut skipped) = (run::find(paths)?, Vec::new());
     let mut sift = |read: Vec<(PathBuf, Result<Run, Refusal>)>| {
         let keep = |(path, run): (PathBuf, Result<Run, Refusal>)| {
@@ -113,8 +121,20 @@ pub fn compare(paths: &[PathBuf], metric: Option<&str>, progress: &Progress) -> 
     };
     let mut runs = sift(found.into_par_iter().map(|files: RunFiles| (files.root.clone(), Run::open(files))).collect());
     let metric = choose_metric(&runs, metric)?;
+    let has_no_later = |phase: &&String| {
+        !runs.iter().flat_map(|run| run.summary.suites.values()).any(|suite| run::after(suite, phase).is_some())
+    };
+    if let Some(phase) = since.as_ref().filter(has_no_later) {
+        return Err(
+            refusal(format!("no run was evaluated between `{phase}` and a later phase")).help("leave --since out")
+        );
+    }
     if let Some(metric) = &metric {
-        runs = sift(runs.into_par_iter().map(|run| (run.path().to_owned(), run.with_results(metric))).collect());
+        runs = sift(
+            runs.into_par_iter()
+                .map(|run| (run.path().to_owned(), run.with_results(metric, since.as_deref())))
+                .collect(),
+        );
     }
     if runs.is_empty() {
         let help = if not_started.is_empty() {
@@ -132,6 +152,7 @@ pub fn compare(paths: &[PathBuf], metric: Option<&str>, progress: &Progress) -> 
         format_version: FORMAT_VERSION,
         tasks: suite.map(|suite| suite.tasks_label()),
         metric,
+        since,
         varying,
         groups,
         winner: None,

@@ -7,11 +7,13 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::config::Experiment;
+use crate::config::{Experiment, spelling};
 use crate::error::{Refusal, refusal};
 use crate::math::stats::{floor, mean, pass_at};
 use crate::plan::{Purpose, Record};
-use crate::store::{End, LoggedEpisode, Phase, RunFiles, SuiteResult, SuiteSummary, Summary, rows_at, sweep_cells};
+use crate::store::{
+    End, LoggedEpisode, Phase, Rows, RunFiles, SuiteResult, SuiteSummary, Summary, rows_at, sweep_cells,
+};
 
 /// The run directories among `paths` and directly in them, each once. Then the cells of sweeps that have none yet.
 pub fn find(paths: &[PathBuf]) -> Result<(Vec<RunFiles>, Vec<PathBuf>), Refusal> {
@@ -111,6 +113,11 @@ type Episode = LoggedEpisode<IgnoredAny, IgnoredAny>;
 /// By task id: its family, and its score.
 pub type Scores = BTreeMap<String, (String, f64)>;
 
+/// The result between this phase and the next.
+pub fn after<'a>(suite: &'a SuiteSummary, phase: &str) -> Option<&'a SuiteResult> {
+    suite.between_phases().into_iter().find_map(|(ended, result)| (spelling(&ended) == phase).then_some(result))
+}
+
 pub struct Evaluation {
     /// As the summary has it.
     pub value: f64,
@@ -153,20 +160,23 @@ impl Run {
         self.record.purpose == Purpose::Train
     }
 
-    pub fn with_results(mut self, metric: &Metric) -> Result<Self, Refusal> {
+    pub fn with_results(mut self, metric: &Metric, since: Option<&str>) -> Result<Self, Refusal> {
         if self.summary.status.is_finished() {
-            self.baseline = self.evaluation(metric, End::First, |suite| suite.baseline.as_ref())?;
-            self.last = self.evaluation(metric, End::Last, |suite| suite.r#final.as_ref())?;
+            self.baseline = match since {
+                Some(phase) => self.evaluation(metric, None, &|suite| after(suite, phase))?,
+                None => self.evaluation(metric, Some(End::First), &|suite| suite.baseline.as_ref())?,
+            };
+            self.last = self.evaluation(metric, Some(End::Last), &|suite| suite.r#final.as_ref())?;
         }
         Ok(self)
     }
 
-    /// The log opens with the baseline's episodes and closes with the final ones, so the rest need not be read.
+    /// The log opens with the baseline's episodes and closes with the final ones, so for those the rest is not read.
     fn evaluation(
         &self,
         metric: &Metric,
-        end: End,
-        pick: fn(&SuiteSummary) -> Option<&SuiteResult>,
+        end: Option<End>,
+        pick: &dyn Fn(&SuiteSummary) -> Option<&SuiteResult>,
     ) -> Result<Option<Evaluation>, Refusal> {
         let result = self.summary.suites.get(&metric.suite).and_then(pick);
         let Some((result, value)) =
@@ -185,10 +195,13 @@ impl Run {
             .values()
             .filter_map(pick)
             .map(|result| result.tally.count.saturating_add(if result.counts_errors { 0 } else { result.errors }));
-        let mut episodes: Vec<Episode> = rows_at(&path, end, rows.fold(0, usize::saturating_add))?;
         let is_wanted = |episode: &Episode| {
             (episode.phase, episode.step, episode.suite.as_ref()) == (Phase::Eval, result.step, Some(&metric.suite))
                 && (result.counts_errors || episode.error.is_none())
+        };
+        let mut episodes: Vec<Episode> = match end {
+            Some(end) => rows_at(&path, end, rows.fold(0, usize::saturating_add))?,
+            None => Rows::of(&path).filter(|row| row.as_ref().map_or(true, is_wanted)).collect::<Result<_, _>>()?,
         };
         episodes.retain(is_wanted);
         let floor = floor(episodes.iter().filter_map(|episode| episode.reward));

@@ -68,7 +68,19 @@ impl Comparison {
         }
         self.conclude(lacks_seeds);
         self.conclusions.extend(self.against_runner_up());
+        self.conclusions.extend(self.on_the_gain());
         self.annotate(is_trained, lacks_seeds);
+    }
+
+    /// Only for a single setting, since the first of several was picked for being high.
+    fn on_the_gain(&self) -> Option<String> {
+        let [group] = &self.groups[..] else { return None };
+        let change = match group.gain.filter(|_| group.seeds > 1)?.interval? {
+            [low, _] if low > 0.0 => "a gain beyond chance",
+            [_, high] if high < 0.0 => "a loss beyond chance",
+            _ => "no change beyond chance",
+        };
+        Some(format!("Over its {} seeds, it shows {change}.", group.seeds))
     }
 
     fn conclude(&mut self, lacks_seeds: bool) {
@@ -94,7 +106,7 @@ impl Comparison {
         self.winner = Some(best.label.clone()).filter(|_| rivals > 0 && beaten == rivals);
         let why = if lacks_seeds { ": with one seed each, nothing shows how much runs vary by chance" } else { "" };
         let sentences = [
-            (rivals == 0, "Only one setting has results, so there is nothing to test.".to_owned()),
+            (rivals == 0, "Only one setting has results, so there is no other to test it against.".to_owned()),
             (beaten > 0, format!("{first} is better than {}.", list("worse"))),
             (
                 having(NOT_DISTINGUISHABLE).count() > 0,
@@ -138,6 +150,7 @@ impl Comparison {
         let unfinished = self.members().filter(|run| !run.status.is_finished()).count();
         let unstarted = some_of(self.not_started.iter().map(|path| path.display().to_string()));
         let has_results = self.groups[0].r#final.is_some();
+        notes.extend(self.since.iter().map(|phase| format!("The baseline is the evaluation after `{phase}`.")));
         let others = [
             (!repeats.is_empty(), format!("Counted once, as repeats of another run's settings and seed: {repeats}.")),
             (unfinished > 0, format!("Unfinished, and in no figure: {unfinished} of {} runs.", self.members().count())),

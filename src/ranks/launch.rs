@@ -123,8 +123,7 @@ fn load() -> Result<Mpi, Refusal> {
 pub fn start_here(count: usize) -> Result<u8> {
     let missing = || refusal("`--ranks` needs MPICH's or Intel's `mpiexec` on the PATH").help(INSTALL);
     let mut command = Command::new(find_mpiexec().ok_or_else(missing)?);
-    // Without the cleanup, the ranks outlive one that dies, so they can name it and save the run.
-    command.args(["-disable-auto-cleanup", "-hosts", "localhost", "-n", &count.to_string()]);
+    command.args(["-hosts", "localhost", "-n", &count.to_string(), "/bin/sh", "-c", include_str!("rank.sh"), "rank"]);
     command.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
     #[cfg(target_os = "linux")]
     // SAFETY: the closure makes one system call, and allocates nothing.
@@ -139,7 +138,7 @@ pub fn start_here(count: usize) -> Result<u8> {
         match mpiexec.try_wait()?.map(|status| (status.code(), status)) {
             Some((Some(0), _)) if has_told => bail!("interrupted"),
             Some((Some(code @ 0..=2), _)) => return Ok(code as u8),
-            Some((_, status)) => bail!("a rank ended abruptly, and `mpiexec` with {status}"),
+            Some((_, status)) => bail!("`mpiexec` ended the other ranks ({status}); `runner resume` continues a run"),
             None => std::thread::sleep(Duration::from_millis(20)),
         }
         if interrupt::check().is_err() && !std::mem::replace(&mut has_told, true) {

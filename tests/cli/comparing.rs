@@ -208,3 +208,25 @@ fn text_stays_text_in_every_format() {
     assert!(html.matches("</script>").count() == 2 && !html.contains("<img"));
     assert!([csv, markdown, printed("table")].iter().all(|text| !text.contains('\u{1b}')));
 }
+
+#[test]
+fn the_gain_can_be_counted_from_a_warm_start_and_a_single_setting_gets_a_verdict_on_it() {
+    let project = project();
+    project.runner("compare real --since sft").refuses(&["between `sft` and a later phase"]);
+    project
+        .runner("run b.toml --out warm --set sft.completion=ok --set sft.max_steps=3 --set sft.learning_rate=0.1")
+        .ok();
+    let (suite, comparison) = (
+        &project.json("warm/summary.json")["suites"]["holdout"],
+        project.runner("compare warm --since sft --format json --metric holdout.mean_reward").json(),
+    );
+    assert_ne!(suite["after_sft"]["mean_reward"], suite["baseline"]["mean_reward"]);
+    assert_eq!(groups(&comparison, "/baseline/mean"), json!([suite["after_sft"]["mean_reward"]]));
+
+    for (solved, verdict) in
+        [([25, 26, 27], "a gain beyond"), ([9, 11, 12], "no change beyond"), ([0, 0, 0], "a loss beyond")]
+    {
+        write_seeds(&project, "a", solved, json!({}));
+        assert_contains(&project.runner("compare out").ok().stdout, &[verdict]);
+    }
+}

@@ -112,14 +112,15 @@ def test_a_rank_killed_at_ten_moments_ends_the_run_and_the_resume_equals_an_unbr
         assert_resumes_to(project, f"killed-{moment}", "unbroken")
 
 
-@pytest.mark.parametrize(("rank", "sent"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGKILL)])
+@pytest.mark.parametrize(("rank", "sent"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)])
 def test_a_rank_that_dies_or_freezes_is_named(project, rank, sent):
     started, ranks = at_gate(project)
     os.kill(ranks[rank], sent)
     project.gate.unlink()
     assert started.wait(timeout=60) == 1
-    assert re.search(rf"error: .*rank {rank} \(process {ranks[rank]} on .*\) died or froze", said(project))
-    assert summary(project.folder / "run")["status"] == ("failed" if rank else "running")
+    named = "was killed by signal 9" if sent == signal.SIGKILL else rf"\(process {ranks[rank]} on .*\) died or froze"
+    assert re.search(f"error: .*rank {rank} {named}", said(project))
+    assert summary(project.folder / "run")["status"] == ("failed" if (rank, sent) == (1, signal.SIGSTOP) else "running")
     wait_until(lambda: are_gone(ranks), secs=10)
     project.runner("run", "a.toml", "--out=unbroken", "--ranks=2")
     assert_resumes_to(project, "run", "unbroken")

@@ -1,5 +1,8 @@
 """Sweeps and ranks on a real Slurm, which `.ci/one-node-slurm` starts."""
 
+import os
+import re
+import signal
 import subprocess
 
 import pytest
@@ -122,3 +125,15 @@ def test_a_cell_of_two_ranks_queues_again_at_its_time_limit(project):
     assert log.count("on each of 2 ranks") == 2 and log.count("goes back in the queue") == 1
     project.runner("run", "a.toml", "--set=seed=1", "--out", "alone")
     assert_same_samples(project.folder / "alone", cell)
+
+
+def test_a_rank_that_is_killed_under_srun_ends_the_job_and_is_named(project):
+    project.gate.touch()
+    command = ["srun", "--mpi=pmi2", "-n", "2", BINARY, "run", "a.toml", "--out", "run"]
+    job = subprocess.Popen(command, cwd=project.folder, stderr=subprocess.PIPE, text=True)
+    process = next(found[1] for line in job.stderr if (found := re.match(r"starting rank 1 \(process (\d+)", line)))
+    wait_until(lambda: summary(project.folder / "run").get("steps") == STEPS_AT_GATE)
+    os.kill(int(process), signal.SIGKILL)
+    project.gate.unlink()
+    assert re.search("rank 1 .* died or froze", job.communicate(timeout=60)[1]) and job.returncode != 0
+    assert (project.folder / f"run/checkpoints/step-{STEPS_AT_GATE}").exists()
