@@ -140,7 +140,7 @@ pub enum Command {
         /// Mend only the tests whose id holds this text. It may be given more than once
         #[arg(long, value_name = "TEXT")]
         test: Vec<String>,
-        /// Try this many of the most suspect functions
+        /// Try this many of the most suspect functions, and those that tie with the last
         #[arg(long, value_name = "N", default_value = "8")]
         functions: NonZeroUsize,
         /// Sample this many repairs for each, after a greedy one

@@ -66,7 +66,7 @@ pub fn fix(target: &Path, overrides: &Overrides, search: &Search, progress: &Pro
         return Ok(None);
     }
     let mut rows = Vec::new();
-    for function in suspects(&survey, &failing).into_iter().take(search.functions) {
+    for function in suspects(&survey, &failing, search.functions) {
         let own = failing.iter().filter(|test| function.runs_on_import || function.tests.contains(test));
         let own =
             own.map(|test| &survey.tests[*test]).map(|test| (&*test.id, test.failure.clone().unwrap_or_default()));

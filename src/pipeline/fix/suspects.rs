@@ -6,6 +6,8 @@ use crate::system::progress::Progress;
 
 /// Failures that say nothing of the code: the sandbox forbids something, or a package is missing.
 const NOT_THE_CODES: [&str; 3] = ["PermissionError", "Operation not permitted", "ModuleNotFoundError"];
+/// Ties make the suspects at most this many times as many.
+const MOST_WITH_TIES: usize = 4;
 
 /// The indexes of the tests that `patterns` name. Without patterns, tests that already failed in the `earlier` survey
 /// count only if no other fails.
@@ -45,7 +47,8 @@ pub fn failing_tests(
 }
 
 /// The functions that a failing test calls, by Ochiai's measure: those that few passing tests call come first.
-pub fn suspects<'a>(survey: &'a Survey, failing: &[usize]) -> Vec<&'a Function> {
+/// Beyond `count` come those that tie with the last, as all methods of a class do if one test covers it.
+pub fn suspects<'a>(survey: &'a Survey, failing: &[usize], count: usize) -> Vec<&'a Function> {
     let suspicion = |function: &Function| {
         let failed = function.tests.iter().filter(|test| failing.contains(test)).count();
         let passed = function.tests.iter().filter(|test| survey.tests[**test].is_reliable()).count();
@@ -54,5 +57,25 @@ pub fn suspects<'a>(survey: &'a Survey, failing: &[usize]) -> Vec<&'a Function> 
     let mut ranked = Vec::from_iter(survey.functions.iter().map(|function| (suspicion(function), function)));
     ranked.retain(|(suspicion, function)| *suspicion > 0.0 || function.runs_on_import);
     ranked.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-    ranked.into_iter().map(|(_, function)| function).collect()
+    let least = ranked.get(count - 1).map_or(0.0, |(suspicion, _)| *suspicion);
+    let kept = ranked.into_iter().take_while(|(suspicion, _)| *suspicion >= least);
+    kept.take(count.saturating_mul(MOST_WITH_TIES)).map(|(_, function)| function).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tie_is_not_cut_unless_it_is_very_long() {
+        let test = |failure: Option<&str>| json!({"id": "t", "secs": 0, "failure": failure, "is_flaky": false});
+        let function = |tests: &[usize]| json!({"path": "a", "name": "f", "first_line": 1, "line": 1, "last_line": 1, "tests": tests, "runs_on_import": false});
+        let functions = [vec![function(&[0, 1]); 2], vec![function(&[0]); 5], vec![function(&[1])]].concat();
+        let survey =
+            json!({"tests": [test(Some("no")), test(None)], "functions": functions, "collect_secs": 0, "errors": []});
+        let survey: Survey = serde_json::from_value(survey).unwrap();
+        assert_eq!([1, 2, 5, 6, 9].map(|count| suspects(&survey, &[0], count).len()), [4, 5, 5, 7, 7]);
+    }
 }
