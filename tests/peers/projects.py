@@ -69,6 +69,7 @@ def test_clamp(value, expected):
     assert core.clamp(value, 0) == expected
 
 
+@pytest.mark.timeout(5)
 def test_double():
     assert core.double(4) == 8
 
@@ -113,7 +114,7 @@ def test_skipped():
 """
 FILES = {
     "pyproject.toml": '[project]\nname = "shapes"\nversion = "1.0"\n'
-    '[tool.pytest.ini_options]\naddopts = "--cov shapes -n 2 -x --strict-config"\nasyncio_mode = "auto"\n',
+    '[tool.pytest.ini_options]\naddopts = "--cov shapes -n 2 -x --strict-config --strict-markers"\nasyncio_mode = "auto"\n',
     "src/shapes/__init__.py": "",
     "src/shapes/core.py": CORE,
     "src/shapes/text.py": 'def shout(words):\r\n    return words.upper() + "!"',

@@ -24,6 +24,8 @@ from runner_answer import Send
 # These reorder, repeat, spread or measure tests.
 LEFT_OUT = {"cacheprovider", "faulthandler", "junitxml", "pastebin", "stepwise", "pytest_cov", "cov"}
 LEFT_OUT |= {"xdist", "xdist.looponfail", "randomly", "random_order", "rerunfailures", "timeout", "sugar"}
+# Their markers do nothing here, but `--strict-markers` has to know them.
+MARKERS = ("timeout", "flaky", "xdist_group", "no_cover", "random_order")
 OPTIONS = ["--rootdir=.", "--confcutdir=.", "--tb=no", "--maxfail=0", "--continue-on-collection-errors"]
 OPTIONS += [
     "-orequired_plugins=",
@@ -127,6 +129,8 @@ class Plugin:
         config.get_terminal_writer()._file = open(os.devnull, "w")  # noqa: SIM115
         # Doctests lie in the source, where an answer could change them.
         config.option.doctestmodules = False
+        for marker in MARKERS:
+            config.addinivalue_line("markers", marker)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str) -> "list[Any] | None":
