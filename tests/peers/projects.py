@@ -114,7 +114,8 @@ def test_skipped():
 """
 FILES = {
     "pyproject.toml": '[project]\nname = "shapes"\nversion = "1.0"\n'
-    '[tool.pytest.ini_options]\naddopts = "--cov shapes -n 2 -x --strict-config --strict-markers"\nasyncio_mode = "auto"\n',
+    '[tool.pytest.ini_options]\naddopts = "--cov shapes -n 2 -x --strict-config --strict-markers"\n'
+    'asyncio_mode = "auto"\n',
     "src/shapes/__init__.py": "",
     "src/shapes/core.py": CORE,
     "src/shapes/text.py": 'def shout(words):\r\n    return words.upper() + "!"',
