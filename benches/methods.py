@@ -30,7 +30,7 @@ METHODS = {
 
 
 def train(runner: Path, experiment: Path, run: Path, settings: list[str], secs: int) -> None:
-    command = [runner, "run", experiment, "--out", run, *(f"--set={each}" for each in settings)]
+    command: list[str | Path] = [runner, "run", experiment, "--out", run, *(f"--set={each}" for each in settings)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as training:
         while training.poll() is None and not (run / "summary.json").exists():
             time.sleep(0.05)
