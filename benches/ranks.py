@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
 """Time a step of bench.toml on two ranks of one core each, against one such rank and one process on both cores.
 
-It needs `mpiexec` on the PATH. Each round runs the three back to back.
+Two unrelated runs of half the step show the most that the machine's cores give together. Each round runs all of these back
+to back. It needs `mpiexec` on the PATH.
 """
 
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from measure import (
     ALL_DISTINCT,
@@ -20,7 +23,26 @@ from measure import (
     typical,
 )
 
-LAYOUTS = {"One rank of one core": (1, 1), "Two ranks of one core": (2, 1), "One process on two cores": (1, 2)}
+# Runs at once, the ranks of each, and the threads of each rank.
+LAYOUTS = {
+    "One rank of one core": (1, 1, 1),
+    "Two ranks of one core": (1, 2, 1),
+    "Two unrelated halves": (2, 1, 1),
+    "One process on two cores": (1, 1, 2),
+}
+PROMPTS = 2
+
+
+def train(runner: Path, runs: int, ranks: int, threads: int) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        run, settings = (
+            Path(folder) / "run",
+            [f"--set={ALL_DISTINCT}", f"--set=grpo.prompts_per_step={PROMPTS // runs}"],
+        )
+        execute(
+            [runner, "run", BENCH, "--out", run, f"--ranks={ranks}", *settings], {"RAYON_NUM_THREADS": str(threads)}
+        )
+        return training_metrics(run)
 
 
 def main() -> None:
@@ -28,14 +50,11 @@ def main() -> None:
     secs: defaultdict[str, list[float]] = defaultdict(list)
     waits = []
     for _ in range(args.repeats):
-        for name, (ranks, threads) in LAYOUTS.items():
-            with tempfile.TemporaryDirectory() as folder:
-                run = Path(folder) / "run"
-                command = [args.runner, "run", BENCH, "--out", run, f"--ranks={ranks}", f"--set={ALL_DISTINCT}"]
-                execute(command, {"RAYON_NUM_THREADS": str(threads)})
-                steps = training_metrics(run)
-            secs[name].append(typical(steps))
-            waits += [typical(steps, "time/ranks")] if ranks > 1 else []
+        for name, (runs, ranks, threads) in LAYOUTS.items():
+            with ThreadPoolExecutor(runs) as pool:
+                started = [pool.submit(train, args.runner, runs, ranks, threads) for _ in range(runs)]
+            secs[name].append(max(typical(run.result()) for run in started))
+            waits += [typical(started[0].result(), "time/ranks")] if ranks > 1 else []
     print_header("Layout", "A step (s)", "Speed")
     for name, times in secs.items():
         ratios = [alone / time for alone, time in zip(secs["One rank of one core"], times, strict=True)]
