@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time a step of bench.toml on two ranks of one core each, against one such rank and one process on both cores.
 
-Two unrelated runs of half the step show the most that the machine's cores give together. Each round runs all of these back
-to back. It needs `mpiexec` on the PATH.
+Two unrelated runs of half the step show the most that the machine's cores give together. Each round runs all of these
+back to back. It needs `mpiexec` on the PATH.
 """
 
 import tempfile
