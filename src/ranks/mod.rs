@@ -77,6 +77,7 @@ pub fn join(launcher: &Launcher, progress: &Progress) -> Result<()> {
     let world =
         WORLD.get_or_init(|| World { mpi, watchdog, has_ended: false.into(), waited_nanos: AtomicU64::default() });
     let places = gather(Place::here())?;
+    mpi::unlink_shared_memory();
     world.watchdog.name(places.iter().map(Place::to_string).collect());
     SHARE.get_or_init(|| Share::of(&places, mpi.rank));
     if is_first() {

@@ -78,6 +78,16 @@ pub struct Mpi {
 /// Fails when waiting has become hopeless.
 type Check<'a> = &'a dyn Fn() -> Result<()>;
 
+/// Removes the names of MPICH's shared memory, which every rank must have opened by now. A killed run would otherwise
+/// leave it behind, and MPI fails to start in a later job of the same id, such as one that Slurm has requeued.
+pub fn unlink_shared_memory() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    for path in maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/mpich_shm_")) {
+        // Another rank on this machine may have been first.
+        let _ = std::fs::remove_file(path);
+    }
+}
+
 impl Mpi {
     /// Loads the library, and has not called it yet.
     pub fn load(path: &Path) -> Result<Self> {

@@ -18,6 +18,8 @@ const BEAT: Duration = Duration::from_millis(250);
 const MOST_SILENCE: Duration = Duration::from_secs(25);
 /// The time that rank 0 then has to save the run.
 const GRACE: Duration = Duration::from_secs(25);
+/// `mpiexec` drops the output that it has not passed on when a rank aborts, so the error gets this long to go out.
+const LINGER: Duration = Duration::from_secs(2);
 /// The tag of a rank's last heartbeat, and the largest that every MPI allows. Counts wrap around below it.
 const GOODBYE: u16 = 32767;
 
@@ -101,6 +103,7 @@ impl Watchdog {
     pub fn finalize(&self) {
         let mut state = self.shared.state();
         if state.lost.is_some() && state.first_alive() == self.shared.mpi.rank {
+            thread::sleep(LINGER);
             self.shared.mpi.abort();
         }
         state.is_leaving = true;
@@ -175,8 +178,9 @@ impl Shared {
         let state = self.state();
         match &state.lost {
             Some((_, why)) if state.first_alive() == own => self.progress.note(&format!("error: {why}")),
-            _ => thread::sleep(8 * BEAT),
+            _ => thread::sleep(LINGER),
         }
+        thread::sleep(LINGER);
         self.mpi.abort()
     }
 }

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -115,6 +116,9 @@ def test_a_rank_killed_at_ten_moments_ends_the_run_and_the_resume_equals_an_unbr
 @pytest.mark.parametrize(("rank", "sent"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)])
 def test_a_rank_that_dies_or_freezes_is_named(project, rank, sent):
     started, ranks = at_gate(project)
+    # Memory that still had a name would outlive the run.
+    shared = re.findall("/dev/shm/mpich.*", Path(f"/proc/{ranks[rank]}/maps").read_text())
+    assert shared and all(name.endswith("(deleted)") for name in shared)
     os.kill(ranks[rank], sent)
     project.gate.unlink()
     assert started.wait(timeout=60) == 1
