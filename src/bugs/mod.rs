@@ -12,9 +12,9 @@ use serde::Deserialize;
 
 use crate::codebase::{Changes, Codebase, Function, Survey, Test, Workspace, search_and_replace};
 use crate::data::{Data, Fields, map_in_order};
-use crate::env::{task_fields, time_limit};
+use crate::env::{run_tests, task_fields};
 use crate::math::seed::Seed;
-use crate::sandbox::{Sandbox, TestRequest, TestRun};
+use crate::sandbox::{Sandbox, TestRun};
 use crate::system::progress::{Progress, Unit};
 use crate::task::{MUTATE, short_hash};
 
@@ -103,9 +103,11 @@ impl Seeder<'_> {
 
     fn run<'s>(&self, survey: &'s Survey, function: &Function, changes: &Changes) -> Result<(Vec<&'s Test>, TestRun)> {
         let tests = survey.tests_affected(self.codebase, function, &Changes::new());
-        let (ids, limit) = (Vec::from_iter(tests.iter().map(|test| &*test.id)), time_limit(survey, &tests, HANG_SECS));
-        let request = TestRequest { tests: Some(&ids), limit, ..TestRequest::default() };
-        let run = if ids.is_empty() { TestRun::default() } else { self.sandbox.run_tests(changes, request)? };
+        let run = if tests.is_empty() {
+            TestRun::default()
+        } else {
+            run_tests(self.sandbox, changes, survey, &tests, HANG_SECS)?
+        };
         Ok((tests, run))
     }
 

@@ -103,9 +103,13 @@ fn with_named_files(file: &'static File<'static>) -> Result<Vec<&'static File<'s
             Value::Array(items) => values.extend(items),
             Value::String(text) => {
                 let path = file.path().with_file_name("").join(text.split(':').next().unwrap_or_default());
-                found.extend(
-                    SHIPPED.get_file(without_dots(&path)).map(with_named_files).transpose()?.unwrap_or_default(),
-                );
+                let path = without_dots(&path);
+                found.extend(SHIPPED.get_file(&path).map(with_named_files).transpose()?.unwrap_or_default());
+                if let Some((matches, folder)) =
+                    config::name_pattern(&path).zip(path.parent().and_then(|folder| SHIPPED.get_dir(folder)))
+                {
+                    found.extend(folder.files().filter(|file| matches(file.path())));
+                }
             }
             _ => {}
         }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -126,6 +127,27 @@ impl Program {
         let key = if self.folder.as_os_str().is_empty() { "command" } else { "folder" };
         (format!("{table}.{key}"), &mut self.folder)
     }
+}
+
+/// Tests other files' names, if the name of `path` has a `*`. As in a shell, that does not stand for a leading dot.
+pub fn name_pattern(path: &Path) -> Option<impl Fn(&Path) -> bool + use<>> {
+    let name = path.file_name()?.to_str().filter(|name| name.contains('*'))?;
+    let pattern = Regex::new(&format!("^{}$", regex::escape(name).replace(r"\*", ".*"))).ok()?;
+    let wants_hidden = name.starts_with('.');
+    Some(move |other: &Path| {
+        let other = other.file_name().unwrap_or_default().to_string_lossy();
+        pattern.is_match(&other) && (wants_hidden || !other.starts_with('.'))
+    })
+}
+
+/// The files that a pattern matches, in the order of their names. Any other path stands for itself.
+pub fn files_named(path: &Path) -> Vec<PathBuf> {
+    let Some(matches) = name_pattern(path).filter(|_| !path.exists()) else { return vec![path.to_owned()] };
+    let entries = std::fs::read_dir(Path::new(".").join(path.with_file_name(""))).into_iter().flatten().flatten();
+    let files = entries.map(|entry| path.with_file_name(entry.file_name()));
+    let mut files = Vec::from_iter(files.filter(|file| matches(file) && !file.is_dir()));
+    files.sort();
+    files
 }
 
 fn is_on_hub(path: &Path) -> bool {

@@ -14,7 +14,8 @@ use super::{JsonObject, Program, whole};
 pub enum Source {
     /// A file of tasks: JSON, CSV, TSV or Parquet by its ending, and otherwise JSON Lines. `.gz` or `.zst` may follow.
     File {
-        /// Relative to the file that names it, or `hf://datasets/<owner>/<name>[@<revision>]/<file or pattern>`.
+        /// Relative to the file that names it; a `*` in its name joins several files. Or
+        /// `hf://datasets/<owner>/<name>[@<revision>]/<file or pattern>`.
         path: PathBuf,
         #[serde(flatten)]
         options: SourceOptions,

@@ -21,7 +21,7 @@ pub use self::executor::{Attempt, Earlier, Execution, Executor, code_of, or_fiel
 use self::grader::Grader;
 pub use self::outcome::Outcome;
 use self::remote::Remote;
-pub use self::repository::{Opened, Report, Repository, survey, task_fields, time_limit};
+pub use self::repository::{Opened, Report, Repository, run_tests, survey, task_fields};
 use self::tests::Tests;
 use self::turn::Turn;
 use crate::config::{self, Compiler, Environment, Experiment, Program, Sees};
@@ -30,6 +30,9 @@ use crate::error::Refusal;
 use crate::services::Services;
 use crate::task::Task;
 use crate::template::{Scope, Template};
+
+const MAX_FEEDBACK_CHARS: usize = 500;
+const MAX_NAMED_TESTS: usize = 100;
 
 pub struct Env {
     kind: Kind,

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::asserts::Asserts;
 use super::cases::Cases;
 use super::stdio::Stdio;
-use super::{Candidate, Turn, outcome_of};
+use super::{Candidate, MAX_FEEDBACK_CHARS, MAX_NAMED_TESTS, Turn, outcome_of};
 use crate::config;
 use crate::config::{Compiler, Sees};
 use crate::data::excerpt;
@@ -18,9 +18,6 @@ use crate::error::Refusal;
 use crate::sandbox::{Cheat, Execution, Failure, Sandbox, Submission};
 use crate::task::Task;
 use crate::template::Template;
-
-const MAX_FEEDBACK_CHARS: usize = 500;
-const MAX_NAMED_TESTS: usize = 100;
 
 #[derive(Default, Serialize)]
 struct Report {

@@ -135,7 +135,7 @@ impl Plan {
         let created_at: jiff::ZonedDateTime = ranks::broadcast(|| Ok(created_at.to_string()))?.parse()?;
         let given = serde_json::to_value(&loaded.experiment)?;
         let mut checked = Checked::new(loaded, progress)?;
-        let scripts = scripts::hash(&checked.loaded.experiment);
+        let scripts = scripts::hash(&checked.loaded.experiment, &checked.scorer.executor.services)?;
         let inherited = match Trained::of_weights(&checked) {
             _ if purpose == Purpose::Generate => Trained::default(),
             Err(error) if evaluated.is_none() => {

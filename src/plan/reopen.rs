@@ -61,9 +61,10 @@ pub fn keep_choices(loaded: &mut Loaded, record: &Record) {
 
 /// Where `path` is, if a folder that held both it and the run has been moved or copied.
 fn follow(path: &Path, run_then: &Path, run_now: &Path) -> PathBuf {
+    let exists = |path: &Path| config::files_named(path).iter().any(|file| file.exists());
     let moved = run_then.ancestors().zip(run_now.ancestors()).find_map(|(then, now)| {
         let moved = now.join(path.strip_prefix(then).ok()?);
-        (moved.exists() && (!path.exists() || is_copy(then, now, run_then))).then_some(moved)
+        (exists(&moved) && (!exists(path) || is_copy(then, now, run_then))).then_some(moved)
     });
     moved.unwrap_or_else(|| path.to_owned())
 }

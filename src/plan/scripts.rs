@@ -5,17 +5,18 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use anyhow::Result;
 use regex::Regex;
 
-use crate::codebase::Codebase;
 use crate::config::{CommandLine, Environment, Experiment, Term};
+use crate::services::Services;
 
 const SCRIPT_ENDINGS: [&str; 7] = ["py", "sh", "bash", "js", "mjs", "rb", "pl"];
 
 /// By the key that names the code: each file's BLAKE3 hash, by its path from the code's own folder.
 pub type Scripts = BTreeMap<String, BTreeMap<String, String>>;
 
-pub fn hash(experiment: &Experiment) -> Scripts {
+pub fn hash(experiment: &Experiment, services: &Services) -> Result<Scripts> {
     let beside = |file: &Path| (file.with_file_name(""), vec![file.to_owned()]);
     let env = match &experiment.env {
         Environment::Grader { grader, readable, .. } => {
@@ -38,12 +39,11 @@ pub fn hash(experiment: &Experiment) -> Scripts {
     let tools = tools.map(|function| (format!("tools.{}", function.name), beside(&function.file)));
     let all = env.map(|env| ("env".to_owned(), env)).into_iter().chain(terms).chain(tools);
     let mut scripts = Scripts::from_iter(all.map(|(key, (folder, files))| (key, follow(&folder, files))));
-    if let Environment::Repository { path, .. } = &experiment.env {
-        let hash = Codebase::open(path).map(|codebase| ("the repository".to_owned(), codebase.hash()));
-        scripts.insert("env".into(), hash.into_iter().collect());
+    if let Environment::Repository { .. } = experiment.env {
+        scripts.insert("env".into(), [("the repository".to_owned(), services.codebase()?.hash())].into());
     }
     scripts.retain(|_, files| !files.is_empty());
-    scripts
+    Ok(scripts)
 }
 
 /// Each file that differs, with the key that names it.

@@ -1,6 +1,5 @@
 //! Tells which launcher started this process, finds the MPI library, and starts ranks on this machine.
 
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -125,14 +124,8 @@ pub fn start_here(count: usize) -> Result<u8> {
     let mut command = Command::new(find_mpiexec().ok_or_else(missing)?);
     command.args(["-hosts", "localhost", "-n", &count.to_string(), "/bin/sh", "-c", include_str!("rank.sh"), "rank"]);
     command.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
-    #[cfg(target_os = "linux")]
-    // SAFETY: the closure makes one system call, and allocates nothing.
-    unsafe {
-        // If this process is killed outright, the ranks save and stop.
-        command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?));
-    }
     interrupt::listen()?;
-    let mut mpiexec = command.stdin(Stdio::null()).process_group(0).spawn().context("cannot start `mpiexec`")?;
+    let mut mpiexec = interrupt::spawn_dependent(command.stdin(Stdio::null())).context("cannot start `mpiexec`")?;
     let mut has_told = false;
     loop {
         match mpiexec.try_wait()?.map(|status| (status.code(), status)) {

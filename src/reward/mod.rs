@@ -135,7 +135,7 @@ impl Scorer {
             .paths_mut()
             .into_iter()
             .filter(|(key, _)| key != "env.readable" && key != "sandbox.python")
-            .map(|(_, path)| path.clone())
+            .flat_map(|(_, path)| crate::config::files_named(path))
             .collect();
         Ok(Self {
             tools: Tools::new(loaded, &executor.services)?,

@@ -20,7 +20,11 @@ pub struct SentVerdict {
     error: Option<String>,
     extra: Fields,
     logged: Vec<(String, f64)>,
-    flags: [bool; 5],
+    solved: bool,
+    is_tasks_fault: bool,
+    knows_solved: bool,
+    done: bool,
+    calls_tools: bool,
     /// The answer and the turn, as templates see them. A turn that was not scored has none.
     seen: Option<(Data, Data)>,
 }
@@ -37,15 +41,18 @@ impl SentVerdict {
             error: verdict.error.clone(),
             extra: verdict.extra.clone(),
             logged: verdict.logged.clone(),
-            flags: [solved, is_tasks_fault, knows_solved, done, calls_tools],
+            solved,
+            is_tasks_fault,
+            knows_solved,
+            done,
+            calls_tools,
             seen: if verdict.values.is_undefined() { None } else { Some((seen("answer")?, seen("turn")?)) },
         })
     }
 
     pub fn received(self, task: &Task) -> Verdict {
-        let Self { reward, terms, outcome: (fields, by_env, is_blank, cheat), error, extra, logged, flags, seen } =
-            self;
-        let [solved, is_tasks_fault, knows_solved, done, calls_tools] = flags;
+        let Self { reward, terms, outcome: (fields, by_env, is_blank, cheat), error, extra, logged, seen, .. } = self;
+        let Self { solved, is_tasks_fault, knows_solved, done, calls_tools, .. } = self;
         let outcome = Outcome { fields, solved: by_env, is_blank, cheat };
         let values = seen.map_or(Value::UNDEFINED, |(answer, turn)| {
             let [task, answer, outcome, turn] =

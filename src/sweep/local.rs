@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Child;
 use std::time::{Duration, Instant};
@@ -127,14 +126,7 @@ fn start(program: &Path, slot: &Slot, share: &Share, claim: File) -> Result<Chil
     command.env("RAYON_NUM_THREADS", share.threads.to_string());
     command.envs(share.gpu.as_ref().map(|gpu| ("CUDA_VISIBLE_DEVICES", gpu)));
     command.stdin(claim).stdout(log.try_clone()?).stderr(log);
-    #[cfg(target_os = "linux")]
-    // SAFETY: the closure makes one system call, and allocates nothing.
-    unsafe {
-        // If the sweep is killed outright, its cells save and stop.
-        command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?));
-    }
-    // A Ctrl-C then reaches a cell once, through the sweep.
-    command.process_group(0).spawn().with_context(|| format!("cannot start the cell {}", slot.label))
+    interrupt::spawn_dependent(&mut command).with_context(|| format!("cannot start the cell {}", slot.label))
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Ctrl-C, SIGTERM, SIGHUP and SIGUSR1, turned into an error that long loops return between pieces of work.
 
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
@@ -30,6 +32,17 @@ fn is_ignored(signal: i32) -> bool {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// The child gets SIGTERM if this process is killed outright, and a Ctrl-C only if this process passes it on.
+pub fn spawn_dependent(command: &mut Command) -> std::io::Result<Child> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe {
+        use rustix::process::{Signal, set_parent_process_death_signal};
+        command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?));
+    }
+    command.process_group(0).spawn()
 }
 
 /// From now on SIGUSR1 makes [`check`] fail.

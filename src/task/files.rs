@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
 use super::{parquet, table};
-use crate::config::{ColumnType, HUB_PREFIX};
+use crate::config::{ColumnType, HUB_PREFIX, files_named};
 use crate::data::{self, Data, Rows};
 use crate::error::{Refusal, quoted_list, refusal};
 use crate::hub::dataset::{self, Files};
@@ -18,11 +18,19 @@ use crate::system::progress::Progress;
 /// For the columns of a table, whose cells do not say what they are.
 pub type ColumnTypes = BTreeMap<String, ColumnType>;
 
-/// `path` may be an address on the hub.
+/// `path` may be a pattern, or an address on the hub.
 pub fn read_rows(path: &Path, types: &ColumnTypes, progress: &Progress) -> Result<Rows, Refusal> {
     match path.to_str().filter(|address| address.starts_with(HUB_PREFIX)) {
         Some(address) => read_all(&dataset::addressed(address, progress)?, types, progress),
-        None => read_file(path, path, types, progress),
+        None => match &files_named(path)[..] {
+            [] => Err(refusal(format!("no file matches {}", path.display()))),
+            [file] => read_file(file, file, types, progress),
+            files => read_all(
+                &Files::from_iter(files.iter().map(|file| (file.display().to_string(), file.clone()))),
+                types,
+                progress,
+            ),
+        },
     }
 }
 

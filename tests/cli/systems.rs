@@ -23,7 +23,7 @@ fn runner(project: &Project, arguments: &str, experiment: &str) -> Runner {
 fn references_are_solved_and_bugs_are_not() {
     let project = Project::new();
     for (name, references) in
-        [("agentdebugger", "150/150"), ("codedebugger", "120/120"), ("forgeenv", "611/611"), ("opensleuth", "200/200")]
+        [("agentdebugger", "150/150"), ("codedebugger", "420/420"), ("forgeenv", "611/611"), ("opensleuth", "200/200")]
     {
         let limit = format!("check.limit={}", &references[..3]);
         let printed = runner(&project, "check", name).set(&limit).ok();

@@ -42,6 +42,26 @@ fn files_saved_on_windows_give_the_same_tasks() {
 }
 
 #[test]
+fn a_pattern_joins_files_and_follows_a_project_that_moves() {
+    let project = Project::new();
+    let row = |id: &str| format!("{}\n", json!({"id": id, "text": id}));
+    for (name, id) in [("[a]-2.jsonl", "two"), ("[a]-1.jsonl", "one"), (".[a]-1.jsonl", "hidden"), ("a-3.jsonl", "no")]
+    {
+        project.write(&format!("old/data/{name}"), row(id));
+    }
+    project.write("old/b.toml", "extends = '../a.toml'\ntasks.all.path = 'data/*[a]-*.jsonl'\n");
+    let listed = crate::support::parse_lines(&project.runner("tasks old/b.toml").ok().stdout);
+    assert_eq!(Vec::from_iter(listed.iter().map(|task| &task["task_id"])), ["one", "two"]);
+    project.runner("tasks old/b.toml --set tasks.all.path=old/b-*.csv").refuses(&["no file matches", "b-*.csv"]);
+
+    project.runner("run old/b.toml --out old/run").ok();
+    std::fs::rename(project.path("old"), project.path("new")).unwrap();
+    project.runner("resume new/run --set grpo.max_steps=9").ok();
+    project.write("new/data/[a]-2.jsonl", "{");
+    project.runner("tasks new/b.toml").refuses(&["[a]-2.jsonl:1"]);
+}
+
+#[test]
 fn an_id_is_the_id_field_or_else_the_source_and_row() {
     let project = Project::new();
     project.extend(

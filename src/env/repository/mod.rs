@@ -10,18 +10,16 @@ use anyhow::Result;
 use serde::Serialize;
 
 pub use self::survey::{survey, task_fields};
-use super::{Attempt, Executed, Outcome, Turn, outcome_of};
-use crate::codebase::{Codebase, Function, Survey, Test, Workspace};
+use super::{Attempt, Executed, MAX_FEEDBACK_CHARS, MAX_NAMED_TESTS, Outcome, Turn, outcome_of};
+use crate::codebase::{Changes, Codebase, Function, Survey, Test, Workspace};
 use crate::config::{self, Compiler, Sees};
 use crate::data::{Data, excerpt, fields_of};
 use crate::error::{BrokenTask, Refusal};
-use crate::sandbox::{Cheat, Failure, TestLimit, TestRequest};
+use crate::sandbox::{Cheat, Failure, Sandbox, TestLimit, TestRequest, TestRun};
 use crate::services::Services;
 use crate::task::Task;
 use crate::template::Template;
 
-const MAX_FEEDBACK_CHARS: usize = 500;
-const MAX_NAMED_TESTS: usize = 100;
 /// On top of `sandbox.timeout_secs`, tests get this many times what they took in the survey.
 const SLOWDOWN: f64 = 5.0;
 
@@ -66,10 +64,18 @@ pub struct Opened {
     failing: Vec<String>,
 }
 
-/// The limit for running these tests with an answer.
-pub fn time_limit(survey: &Survey, tests: &[&Test], timeout_secs: f64) -> TestLimit {
+/// Runs these tests on the changed project. They get `timeout_secs` more than a slow run of them would take.
+pub fn run_tests(
+    sandbox: &Sandbox,
+    changes: &Changes,
+    survey: &Survey,
+    tests: &[&Test],
+    timeout_secs: f64,
+) -> Result<TestRun> {
     let usual = survey.collect_secs + tests.iter().map(|test| test.secs).sum::<f64>();
-    TestLimit::Whole(Duration::from_secs_f64(timeout_secs + SLOWDOWN * usual))
+    let limit = TestLimit::Whole(Duration::from_secs_f64(timeout_secs + SLOWDOWN * usual));
+    let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
+    sandbox.run_tests(changes, TestRequest { tests: Some(&ids), limit, ..TestRequest::default() })
 }
 
 impl Repository {
@@ -153,17 +159,15 @@ impl Repository {
         let affected = survey.tests_affected(codebase, function, &workspace.changes);
         let wanted = HashSet::<&str>::from_iter(affected.iter().map(|test| &*test.id).chain(failing.iter().copied()));
         let tests = Vec::from_iter(survey.tests.iter().filter(|test| wanted.contains(&*test.id)));
-        let (ids, limit) =
-            (Vec::from_iter(tests.iter().map(|test| &*test.id)), time_limit(survey, &tests, self.timeout_secs));
-        let request = TestRequest { tests: Some(&ids), limit, ..TestRequest::default() };
-        let run = services.sandbox()?.run_tests(&workspace.changes, request)?;
+        let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
+        let run = run_tests(&*services.sandbox()?, &workspace.changes, survey, &tests, self.timeout_secs)?;
         if let Some(cheat) = run.cheat {
             return Ok(Report::of_cheat(cheat));
         }
         let mut failed = Vec::from_iter(ids.iter().filter_map(|id| Some((*id, run.failure(id)?))));
         let mut total = ids.len();
         if failed.iter().any(|(id, _)| !failing.contains(id)) {
-            let (before, count) = (self.failing_at_start(services, opened, request)?, failed.len());
+            let (before, count) = (self.failing_at_start(services, opened, &tests)?, failed.len());
             failed.retain(|(id, _)| failing.contains(id) || !before.contains(*id));
             total -= count - failed.len();
         }
@@ -188,13 +192,14 @@ impl Repository {
     }
 
     /// A test that needs another before it fails in a run of only some, whatever the answer is.
-    fn failing_at_start(&self, services: &Services, opened: &Opened, request: TestRequest) -> Result<Arc<TestIds>> {
-        let key = blake3::hash(&serde_json::to_vec(&(&opened.start.changes, request.tests))?);
+    fn failing_at_start(&self, services: &Services, opened: &Opened, tests: &[&Test]) -> Result<Arc<TestIds>> {
+        let (changes, ids) = (&opened.start.changes, Vec::from_iter(tests.iter().map(|test| &test.id)));
+        let key = blake3::hash(&serde_json::to_vec(&(changes, ids))?);
         let all = || self.at_start.lock().expect("no holder panics");
         if let Some(known) = all().get(&key) {
             return Ok(known.clone());
         }
-        let run = services.sandbox()?.run_tests(&opened.start.changes, request)?;
+        let run = run_tests(&*services.sandbox()?, changes, &opened.survey, tests, self.timeout_secs)?;
         let failed = run.results.into_iter().filter(|(_, result)| result.failure.is_some()).map(|(id, _)| id);
         Ok(all().entry(key).or_insert(Arc::new(failed.collect())).clone())
     }

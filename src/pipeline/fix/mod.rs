@@ -15,12 +15,11 @@ use crate::codebase::{Changes, Codebase, Survey, Workspace};
 use crate::config::{Environment, Loaded, Overlong, Overrides, Source, SourceOptions};
 use crate::data::{Data, Fields};
 use crate::engine::Decoding;
-use crate::env::{survey, task_fields, time_limit};
+use crate::env::{run_tests, survey, task_fields};
 use crate::error::{quoted_list, refusal};
 use crate::model::Policy;
 use crate::plan::Record;
 use crate::rollout::OomBackoff;
-use crate::sandbox::TestRequest;
 use crate::services::Services;
 use crate::system::progress::{Progress, Unit};
 
@@ -37,7 +36,7 @@ pub struct Search<'a> {
 }
 
 /// The project as it is now.
-struct Patient<'a> {
+struct BrokenProject<'a> {
     services: &'a Services,
     codebase: &'a Codebase,
     survey: &'a Survey,
@@ -88,9 +87,9 @@ pub fn fix(target: &Path, overrides: &Overrides, search: &Search, progress: &Pro
     loaded.experiment.env = Environment::repository(snapshot);
     let job = plan((loaded, record), &tasks, search.samples, progress)?;
     let timeout_secs = settings.timeout_secs;
-    let patient =
-        Patient { services: &services, codebase: &codebase, survey: &survey, failing: &failing, timeout_secs };
-    let (changes, left) = patient.repair(&job, progress)?;
+    let project =
+        BrokenProject { services: &services, codebase: &codebase, survey: &survey, failing: &failing, timeout_secs };
+    let (changes, left) = project.repair(&job, progress)?;
     match failing.len() - left.len() {
         _ if left.is_empty() => Ok(Some(Patch::new(&codebase, changes))),
         0 => bail!("found no repair for {}; more --samples or --functions may find one", named(&left)),
@@ -109,7 +108,7 @@ fn plan(mut run: (Loaded, Option<Record>), tasks: &Path, samples: usize, progres
     Ok(job)
 }
 
-impl Patient<'_> {
+impl BrokenProject<'_> {
     /// The changes that were found, and the tests that still fail with them. Each suspect first gets a greedy answer.
     fn repair(&self, job: &Job, progress: &Progress) -> Result<(Changes, Vec<usize>)> {
         let (Started { decoder, params, .. }, suite) =
@@ -150,10 +149,7 @@ impl Patient<'_> {
         let indexes =
             Vec::from_iter((0..all.len()).filter(|test| all[*test].is_reliable() || self.failing.contains(test)));
         let tests = Vec::from_iter(indexes.iter().map(|index| &all[*index]));
-        let (ids, limit) =
-            (Vec::from_iter(tests.iter().map(|test| &*test.id)), time_limit(self.survey, &tests, self.timeout_secs));
-        let request = TestRequest { tests: Some(&ids), limit, ..TestRequest::default() };
-        let run = self.services.sandbox()?.run_tests(changes, request)?;
+        let run = run_tests(&*self.services.sandbox()?, changes, self.survey, &tests, self.timeout_secs)?;
         let failed = Vec::from_iter(indexes.into_iter().filter(|test| run.failure(&all[*test].id).is_some()));
         Ok(Some(failed).filter(|failed| run.cheat.is_none() && failed.iter().all(|test| self.failing.contains(test))))
     }

@@ -71,7 +71,12 @@ mod tests {
     #[test]
     fn a_tie_is_not_cut_unless_it_is_very_long() {
         let test = |failure: Option<&str>| json!({"id": "t", "secs": 0, "failure": failure, "is_flaky": false});
-        let function = |tests: &[usize]| json!({"path": "a", "name": "f", "first_line": 1, "line": 1, "last_line": 1, "tests": tests, "runs_on_import": false});
+        let function = |tests: &[usize]| {
+            json!({
+                "path": "a", "name": "f", "first_line": 1, "line": 1, "last_line": 1, "tests": tests,
+                "runs_on_import": false,
+            })
+        };
         let functions = [vec![function(&[0, 1]); 2], vec![function(&[0]); 5], vec![function(&[1])]].concat();
         let survey =
             json!({"tests": [test(Some("no")), test(None)], "functions": functions, "collect_secs": 0, "errors": []});
