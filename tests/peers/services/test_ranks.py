@@ -41,6 +41,8 @@ def flags(settings):
 
 def start(project, *command):
     """Starts a run, and returns it with the process of each rank. Its standard error goes to the file `log`."""
+    # Under `nohup`, it would otherwise ignore SIGHUP as the tests do.
+    command = ("env", "--default-signal", *command)
     with (project.folder / "log").open("w") as log:
         started = subprocess.Popen(command, cwd=project.folder, stderr=log, stdout=log, stdin=subprocess.DEVNULL)
     wait_until(lambda: "starting rank 1 " in said(project))
@@ -124,7 +126,9 @@ def test_a_rank_that_dies_or_freezes_is_named(project, rank, sent):
     assert started.wait(timeout=60) == 1
     named = "was killed by signal 9" if sent == signal.SIGKILL else rf"\(process {ranks[rank]} on .*\) died or froze"
     assert re.search(f"error: .*rank {rank} {named}", said(project))
-    assert summary(project.folder / "run")["status"] == ("failed" if (rank, sent) == (1, signal.SIGSTOP) else "running")
+    # Now and then `mpiexec` misses a death. Rank 0 then lives to notice it and save, as it does after a freeze.
+    has_noticed = rank == 1 and "died or froze" in said(project)
+    assert summary(project.folder / "run")["status"] == ("failed" if has_noticed else "running")
     wait_until(lambda: are_gone(ranks), secs=10)
     project.runner("run", "a.toml", "--out=unbroken", "--ranks=2")
     assert_resumes_to(project, "run", "unbroken")
