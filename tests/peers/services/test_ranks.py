@@ -126,7 +126,7 @@ def test_a_rank_that_dies_or_freezes_is_named(project, rank, sent):
     assert started.wait(timeout=60) == 1
     named = "was killed by signal 9" if sent == signal.SIGKILL else rf"\(process {ranks[rank]} on .*\) died or froze"
     assert re.search(f"error: .*rank {rank} {named}", said(project))
-    # Now and then `mpiexec` misses a death. Rank 0 then lives to notice it and save, as it does after a freeze.
+    # On a busy machine `mpiexec` can miss a death. Rank 0 then lives to notice it and save, as it does after a freeze.
     has_noticed = rank == 1 and "died or froze" in said(project)
     assert summary(project.folder / "run")["status"] == ("failed" if has_noticed else "running")
     wait_until(lambda: are_gone(ranks), secs=10)
