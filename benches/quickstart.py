@@ -2,6 +2,7 @@
 """Time the whole quickstart in `runner` and in tuned TRL, back to back, once for each seed.
 
 The time is the whole command's, with the model cached. It needs tests/peers/requirements.txt, and an idle machine.
+TRL has the default allocator here, since with one that keeps freed memory it can outgrow 23 GB in so long a job.
 """
 
 import json
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from measure import HERE, MIB, argument_parser, execute, print_header, print_row
-from trl_grpo_bench import KEEP_FREED_MEMORY
 
 
 def results(suite: dict[str, Any]) -> tuple[int, int, int, str]:
@@ -30,7 +30,7 @@ def main() -> None:
             ours = execute([args.runner, "run", experiment, "--out", run, f"--set=seed={seed}"])
             suite = json.loads((run / "summary.json").read_text())["suites"]["holdout"]
             print_row(seed, "runner", f"{ours.secs:.0f}", ours.peak_bytes // MIB, *results(suite))
-            theirs = execute([sys.executable, HERE / "trl_quickstart.py", args.runner, run], KEEP_FREED_MEMORY)
+            theirs = execute([sys.executable, HERE / "trl_quickstart.py", args.runner, run])
             suite = json.loads(theirs.stdout.splitlines()[-1])
             print_row(seed, "TRL", f"{theirs.secs:.0f}", theirs.peak_bytes // MIB, *results(suite))
 
