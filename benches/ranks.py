@@ -30,13 +30,14 @@ LAYOUTS = {
     "Two unrelated halves": (2, 1, 1),
     "One process on two cores": (1, 1, 2),
 }
+PROMPTS = 2
 
 
-def train(runner: Path, prompts: int, runs: int, ranks: int, threads: int) -> list[dict[str, Any]]:
+def train(runner: Path, runs: int, ranks: int, threads: int) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         run, settings = (
             Path(folder) / "run",
-            [f"--set={ALL_DISTINCT}", f"--set=grpo.prompts_per_step={prompts // runs}"],
+            [f"--set={ALL_DISTINCT}", f"--set=grpo.prompts_per_step={PROMPTS // runs}"],
         )
         execute(
             [runner, "run", BENCH, "--out", run, f"--ranks={ranks}", *settings], {"RAYON_NUM_THREADS": str(threads)}
@@ -45,15 +46,13 @@ def train(runner: Path, prompts: int, runs: int, ranks: int, threads: int) -> li
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, repeats=3)
-    parser.add_argument("--prompts", type=int, choices=range(2, 65, 2), default=2, metavar="EVEN", help="in a step")
-    args = parser.parse_args()
+    args = argument_parser(__doc__, repeats=3).parse_args()
     secs: defaultdict[str, list[float]] = defaultdict(list)
     waits = []
     for _ in range(args.repeats):
         for name, (runs, ranks, threads) in LAYOUTS.items():
             with ThreadPoolExecutor(runs) as pool:
-                started = [pool.submit(train, args.runner, args.prompts, runs, ranks, threads) for _ in range(runs)]
+                started = [pool.submit(train, args.runner, runs, ranks, threads) for _ in range(runs)]
             secs[name].append(max(typical(run.result()) for run in started))
             waits += [typical(started[0].result(), "time/ranks")] if ranks > 1 else []
     print_header("Layout", "A step (s)", "Speed")
