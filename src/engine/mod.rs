@@ -99,22 +99,30 @@ pub struct Generated {
     pub decode_time: Duration,
 }
 
+/// The tokens of a completion, as the engine goes along.
+pub enum Streamed<'a> {
+    /// Before each pass that it is in.
+    SoFar(&'a [u32]),
+    /// Once, with its place in [`Generated::completions`].
+    Finished(usize, &'a [u32]),
+}
+
 impl Engine<'_> {
     pub fn generate(self, requests: Vec<Request>, decoding: Decoding) -> Result<Generated> {
         self.stream(requests, decoding, |_| Ok(()))
     }
 
-    /// Before each pass, shows `watch` the tokens of every completion that goes on.
     pub fn stream(
         self,
         requests: Vec<Request>,
         decoding: Decoding,
-        mut watch: impl FnMut(&[u32]) -> Result<()>,
+        mut watch: impl FnMut(Streamed) -> Result<()>,
     ) -> Result<Generated> {
+        let started = Instant::now();
         let rounded = self.policy.rounded_params()?;
         let policy = Policy { params: rounded.as_ref().unwrap_or(self.policy.params), ..self.policy };
         let (mut scheduler, mut live) = (Scheduler::new(Engine { policy, ..self }, requests, decoding)?, Vec::new());
-        let (started, mut prefill_time) = (Instant::now(), Duration::ZERO);
+        let mut prefill_time = started.elapsed();
         loop {
             if scheduler.may_admit() {
                 prefill_time += self.policy.timed(|| scheduler.admit(&mut live))?;
@@ -123,8 +131,11 @@ impl Engine<'_> {
                 let completions = scheduler.completions;
                 return Ok(Generated { completions, prefill_time, decode_time: started.elapsed() - prefill_time });
             }
-            live.iter().try_for_each(|branch| watch(&branch.completion.tokens))?;
+            live.iter().try_for_each(|branch| watch(Streamed::SoFar(&branch.completion.tokens)))?;
             live = self.decode(&mut scheduler, live, decoding)?;
+            for number in scheduler.just_finished.drain(..) {
+                watch(Streamed::Finished(number, &scheduler.completions[number].tokens))?;
+            }
         }
     }
 

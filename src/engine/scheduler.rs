@@ -83,6 +83,8 @@ pub struct Scheduler<'a> {
     pub cache: Cache<'a>,
     /// Filled in as they finish.
     pub completions: Vec<Completion>,
+    /// The numbers of those that finished since this was last emptied.
+    pub just_finished: Vec<usize>,
     engine: Engine<'a>,
     requests: VecDeque<Request<'a>>,
     /// What all the prompts start with, and its part of the cache once it has been computed.
@@ -123,6 +125,7 @@ impl<'a> Scheduler<'a> {
         Ok(Self {
             cache: Cache::new(engine.policy, first_row + slots * slot_rows, states, engine.saves_activations)?,
             completions: vec![Completion::default(); members().count()],
+            just_finished: Vec::new(),
             engine,
             opening: (common_opening(&requests), None),
             requests: requests.into(),
@@ -255,6 +258,7 @@ impl<'a> Scheduler<'a> {
         place.users -= branch.members.len();
         for member in branch.members {
             self.completions[member.number] = branch.completion.clone();
+            self.just_finished.push(member.number);
             self.free_slots.push_back(member.slot);
         }
         Ok(None)

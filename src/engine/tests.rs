@@ -143,7 +143,15 @@ fn on_the_gpu(prompts: &[Vec<u32>], decoding: Decoding) -> (Vec<Completion>, usi
     let member = |index| Member { seed: Seed::new(1).at(index), earlier: Vec::new(), cached: None };
     let requests =
         prompts.iter().map(|prompt| Request { prompt, members: (0..decoding.group_size).map(member).collect() });
-    let completions = engine.generate(requests.collect(), decoding).unwrap().completions;
+    let mut finished = std::collections::BTreeMap::new();
+    let watch = |streamed: Streamed| {
+        if let Streamed::Finished(number, tokens) = streamed {
+            assert!(finished.insert(number, tokens.to_vec()).is_none());
+        }
+        Ok(())
+    };
+    let completions = engine.stream(requests.collect(), decoding, watch).unwrap().completions;
+    assert!(finished.values().eq(completions.iter().map(|completion| &completion.tokens)));
     let replays = emulator.state.lock().unwrap().events.iter().filter(|event| **event == Event::Replay).count();
     (completions, replays)
 }
@@ -155,7 +163,7 @@ fn guesses_in_a_graph_change_no_token_and_halve_its_replays() {
     let prompts = [vec![3, 1, 4, 1, 5], vec![2, 7, 1, 8]];
     let (guessed, replays) = on_the_gpu(&prompts, decoding);
     // A full batch has no room for guesses, and its graph is another.
-    let group_size = kernels::MOST_GUESSING_ROWS / prompts.len();
+    let group_size = kernels::MOST_FUSED_ROWS / prompts.len();
     let (plain, plain_replays) = on_the_gpu(&prompts, Decoding { group_size, ..decoding });
     assert!(plain.iter().all(|completion| completion.drafted == 0) && plain_replays == decoding.max_length - 1);
     for (guessed, plain) in guessed.iter().zip(plain.chunks(group_size).flat_map(|group| &group[..2])) {

@@ -28,7 +28,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use self::adamw::{AdamStep, Moments, Update};
-pub use self::gpu::graph::{MOST_GUESSING_ROWS, graph_rows, graph_time};
+pub use self::gpu::graph::{MOST_FUSED_ROWS, graph_rows, graph_time};
 pub use self::gpu_info::{Gpu, NoGpu};
 pub use self::portable::moments_8bit::Moments8bit;
 pub use self::projection::{Backward, Dropout, Input, LowRank, Projection, Weight};

@@ -14,7 +14,7 @@ use super::blocks::{Past, State};
 use super::decoder::{End, Forward, Policy};
 use super::pass::Pass;
 use super::saved::{SavedPass, SavedRow, save};
-use crate::kernels::{Graph, MOST_GUESSING_ROWS, Run, Segment, graph_rows};
+use crate::kernels::{Graph, MOST_FUSED_ROWS, Run, Segment, graph_rows};
 use crate::system::interrupt;
 
 pub struct Cache<'a> {
@@ -102,7 +102,7 @@ impl<'a> Cache<'a> {
 
     fn record(&mut self, pass: &Pass) -> Result<Tensor> {
         // Each graph holds its own logits, so only one large one is kept.
-        self.graphs.retain(|rows, _| *rows <= MOST_GUESSING_ROWS);
+        self.graphs.retain(|rows, _| *rows <= MOST_FUSED_ROWS);
         let policy = self.policy;
         let (logits, graph) = policy.kernels().record(&pass.table(policy)?, &|table| {
             let uploaded = &pass.with_table(policy, table)?;

@@ -9,7 +9,7 @@ use candle_core::{Result, Tensor};
 
 use super::Policy;
 use super::params::Grads;
-use crate::kernels::{Input, RowIndex, TokenGrads, TokenStats};
+use crate::kernels::{RowIndex, TokenGrads, TokenStats};
 
 /// The most logits that exist at once: on a CPU, and on a GPU, which needs more rows to be worth reading the weights.
 const HEAD_VALUES: [usize; 2] = [1 << 24, 1 << 26];
@@ -27,7 +27,7 @@ impl Policy<'_> {
     }
 
     pub(super) fn logits(self, hidden: &Tensor) -> Result<Tensor> {
-        self.architecture().lm_head.forward(self, Input::Plain(&self.normalize(hidden)?))
+        self.architecture().lm_head.forward(self, &self.normalize(hidden)?)
     }
 }
 
@@ -71,7 +71,7 @@ impl<'a> Head<'a> {
         };
         for chunk in head.chunks() {
             let x = head.normalized.narrow(0, chunk.start, chunk.len())?;
-            let logits = lm_head.forward(policy, Input::Plain(&x))?;
+            let logits = lm_head.forward(policy, &x)?;
             let stats = kernels.token_stats(&logits, &tokens[chunk], temperature)?;
             if only_logprobs && policy.trained(lm_head.0).is_none() {
                 let unit = vec![TokenGrads { logprob: UNIT * temperature, entropy: 0.0 }; x.dim(0)?];
@@ -98,7 +98,7 @@ impl<'a> Head<'a> {
             let mut parts = Vec::new();
             for (chunk, stats) in self.chunks().zip(&self.packed_stats) {
                 let x = self.normalized.narrow(0, chunk.start, chunk.len())?;
-                let logits = architecture.lm_head.forward(policy, Input::Plain(&x))?;
+                let logits = architecture.lm_head.forward(policy, &x)?;
                 let d_logits =
                     policy.kernels().logits_backward(logits, stats, &token_grads[chunk], self.temperature)?;
                 parts.push(architecture.lm_head.backward(policy, &x, &d_logits, grads)?);

@@ -8,7 +8,7 @@ use super::generate::{Generation, plan_answers};
 use super::{Job, Started, to_evaluate};
 use crate::chat::message::{Conversation, Message, Role, Text};
 use crate::config::{Experiment, Overrides, Prompt, Source, SourceOptions};
-use crate::engine::{Decoding, Engine, Member, Request};
+use crate::engine::{Decoding, Engine, Member, Request, Streamed};
 use crate::error::refusal;
 use crate::model::Policy;
 use crate::system::progress::Progress;
@@ -88,7 +88,10 @@ impl Chat {
             anyhow::Ok(text)
         };
         let decoding = Decoding { max_length, min_length: 0, ..decoding };
-        let generated = engine.stream(vec![request], decoding, |tokens| catch_up(tokens, false).map(drop))?;
+        let generated = engine.stream(vec![request], decoding, |streamed| match streamed {
+            Streamed::SoFar(tokens) => catch_up(tokens, false).map(drop),
+            Streamed::Finished(..) => Ok(()),
+        })?;
         asked.messages.push(Message::new(Role::Assistant, catch_up(&generated.completions[0].tokens, true)?));
         (self.conversation, self.replies) = (asked, self.replies + 1);
         Ok(generated.completions[0].stopped)

@@ -151,6 +151,26 @@ fn a_run_on_the_gpu_kernels_equals_one_on_the_portable_backend() {
 }
 
 #[test]
+fn answers_that_run_while_the_gpu_decodes_get_the_same_rewards() {
+    let settings = [
+        "sft",
+        "grpo.max_steps=1",
+        "grpo.num_generations=6",
+        "model.rollout_batch_size=4",
+        r#"env={ type = "python_tests", code = "n = {{ answer.text | length }} % 3", asserts = "assert n > 0\nassert n > 1" }"#,
+        "reward.terms.size.value=outcome.pass_rate",
+        "check.before_run=off",
+    ];
+    let lab = Lab::new("llama", 259);
+    let on_gpu = lab.run("gpu", &settings, Some(&Emulator::default()));
+    let on_cpu = lab.run("portable", &settings, None);
+    on_gpu.assert_like(&on_cpu, 1e-4);
+    let rewards = on_gpu.column("episodes.jsonl", "/reward");
+    assert_eq!(rewards, on_cpu.column("episodes.jsonl", "/reward"));
+    assert!([0.0, 0.5, 1.0].iter().all(|reward| rewards.contains(&json!(reward))), "{rewards:?}");
+}
+
+#[test]
 fn a_kernel_that_fails_its_check_is_replaced_with_a_warning_and_a_record() {
     let (lab, emulator) = (Lab::new("llama", 259), Emulator { faulty: Some("rope"), ..Emulator::default() });
     let gpu = GpuKernels::unchecked(emulator).unwrap().checked(crate::kernels::Precision::F32, &[16]).unwrap();

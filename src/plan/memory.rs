@@ -8,7 +8,7 @@ use super::{ModelPlan, TeacherPlan};
 use crate::config::Experiment;
 use crate::config::{Quantization, Teaching};
 use crate::engine::prefill_tokens;
-use crate::kernels::{MOST_GUESSING_ROWS, Precision, graph_rows};
+use crate::kernels::{MOST_FUSED_ROWS, Precision, graph_rows};
 use crate::model::{Blueprint, Footprint, Keep, Mode, ParamInfo, TensorFiles, Tokenizer, head_rows, prompts_together};
 
 const FLOAT: usize = 4;
@@ -201,9 +201,10 @@ impl<'a> Estimator<'a> {
     fn layer_bytes(&self) -> (usize, usize) {
         let Footprint { layer, working, widest_input, .. } = self.footprint;
         let has_dropout = matches!(&self.blueprint.mode, Mode::Adapter(lora) if lora.dropout > 0.0);
-        // A GPU has the input in 16 bits, and under dropout a masked copy. A CPU has the mask and two products with it.
+        // The tuned GPU kernels have the input in 16 bits, and under dropout a masked copy. All others have the mask and
+        // two products with it.
         let of_input =
-            if self.on_gpu { 2 + 2 * usize::from(has_dropout) } else { 3 * FLOAT * usize::from(has_dropout) };
+            if self.has_gpu_halves() { 2 + 2 * usize::from(has_dropout) } else { 3 * FLOAT * usize::from(has_dropout) };
         (FLOAT * layer, FLOAT * working + of_input * widest_input)
     }
 
@@ -231,7 +232,7 @@ impl<'a> Estimator<'a> {
         let most = prefill_tokens(self.on_gpu);
         let prefilled = if work.turns > 1 { most } else { most.min(prompts * work.prompt_tokens) };
         // Each graph holds its own logits, and the smaller ones have fewer rows together than the largest with guesses.
-        let of_graphs = MOST_GUESSING_ROWS + graph_rows(rows).max(MOST_GUESSING_ROWS);
+        let of_graphs = MOST_FUSED_ROWS + graph_rows(rows).max(MOST_FUSED_ROWS);
         let is_rounded = self.has_gpu_halves() && matches!(self.blueprint.mode, Mode::Full);
         let rounded_bytes = if is_rounded { self.trained_bytes / 2 } else { 0 };
         Estimate {

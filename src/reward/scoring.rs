@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::scope::with_terms;
-use super::{Clock, Evidence, Scorer, Terms, Verdict};
+use super::{Clock, EarlyOutcomes, Evidence, Scorer, Terms, Verdict};
 use crate::data::map_in_order;
 use crate::env::{Attempt, Execution, Outcome, values};
 use crate::error::{BrokenTask, Interrupted, Outage};
@@ -47,23 +47,42 @@ impl Losses {
     }
 }
 
+/// Where an attempt's outcome comes from.
+#[derive(Clone)]
+enum Source {
+    Execution,
+    Early(Box<Outcome>),
+    /// An earlier attempt, with the same code for the same task.
+    SameAs(usize),
+}
+
 impl Scorer {
     /// Answers in order. Up to `tolerated` verdicts may hold an error instead of a reward. Equal code for one task runs once.
-    pub fn score_all(&self, attempts: &[Attempt], clock: Clock, tolerated: usize) -> Result<Vec<Verdict>> {
+    pub fn score_all(
+        &self,
+        attempts: &[Attempt],
+        early: &EarlyOutcomes,
+        clock: Clock,
+        tolerated: usize,
+    ) -> Result<Vec<Verdict>> {
         let mut seen = HashMap::new();
-        let equals = attempts.iter().enumerate().map(|(index, attempt)| {
+        let sources = attempts.iter().enumerate().map(|(index, attempt)| {
             // An error comes up again when the attempt is executed.
-            let code = self.executor.sandboxed_code(attempt).ok()??;
-            Some(*seen.entry((&attempt.task.id, code)).or_insert(index)).filter(|first| *first != index)
+            let Ok(Some(code)) = self.executor.sandboxed_code(attempt) else { return Source::Execution };
+            if let Some(outcome) = early.get(&attempt.task.id, &code) {
+                return Source::Early(outcome.into());
+            }
+            let first = *seen.entry((&attempt.task.id, code)).or_insert(index);
+            if first == index { Source::Execution } else { Source::SameAs(first) }
         });
         let losses = Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: false };
-        self.score(attempts, &Vec::from_iter(equals), clock, &losses)
+        self.score(attempts, &Vec::from_iter(sources), clock, &losses)
     }
 
     /// The same outside a run, where every answer runs and every broken task is to be named.
     pub fn score_given(&self, attempts: &[Attempt], tolerated: usize) -> Result<Vec<Verdict>> {
         let losses = Losses { count: AtomicUsize::new(0), tolerated, lists_broken_tasks: true };
-        self.score(attempts, &vec![None; attempts.len()], Clock::default(), &losses)
+        self.score(attempts, &vec![Source::Execution; attempts.len()], Clock::default(), &losses)
     }
 
     /// Only whether each is solved. The terms, which may be slow or paid for, are left out unless that depends on them.
@@ -84,11 +103,10 @@ impl Scorer {
         map_in_order(attempts.par_iter().with_max_len(1), solve)
     }
 
-    /// `equals` has, for each attempt, an earlier one whose outcome serves it too.
     fn score<'a>(
         &self,
         attempts: &'a [Attempt],
-        equals: &[Option<usize>],
+        sources: &[Source],
         clock: Clock,
         losses: &Losses,
     ) -> Result<Vec<Verdict>> {
@@ -97,12 +115,17 @@ impl Scorer {
             losses.bear(attempt.task, self.execute(attempt, known))
         };
         let execute_all = || {
-            let all = || attempts.par_iter().zip(equals).with_max_len(1);
-            let firsts =
-                map_in_order(all(), |(attempt, equal)| equal.is_none().then(|| execute(attempt, None)).transpose())?;
+            let all = || attempts.par_iter().zip(sources).with_max_len(1);
+            let firsts = map_in_order(all(), |(attempt, source)| match source {
+                Source::Execution => execute(attempt, None).map(Some),
+                Source::Early(outcome) => execute(attempt, Some(outcome)).map(Some),
+                Source::SameAs(_) => Ok(None),
+            })?;
             let known = |first: usize| Some(&firsts[first].as_ref()?.as_ref().ok()?.outcome);
-            let repeats =
-                map_in_order(all(), |(attempt, equal)| equal.map(|first| execute(attempt, known(first))).transpose())?;
+            let repeats = map_in_order(all(), |(attempt, source)| match source {
+                Source::SameAs(first) => execute(attempt, known(*first)).map(Some),
+                _ => Ok(None),
+            })?;
             anyhow::Ok(Vec::from_iter(firsts.into_iter().zip(repeats).filter_map(|(first, repeat)| first.or(repeat))))
         };
         let mut executed = match &self.threads {

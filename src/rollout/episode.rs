@@ -3,15 +3,16 @@
 use std::iter::repeat_n;
 use std::sync::Arc;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::chat::message::Text;
 use crate::config::spelling;
 use crate::data::Fields;
 use crate::engine::Completion;
-use crate::env::Outcome;
+use crate::env::{Attempt, Earlier, Outcome};
 use crate::math::stats::mean;
-use crate::model::{Labelled, SavedRow};
+use crate::model::{Labelled, SavedRow, Tokenizer};
 use crate::reward::{Scorer, Terms, Verdict};
 use crate::sandbox::Cheat;
 use crate::store::Label;
@@ -138,6 +139,31 @@ impl Episode {
     /// The tokens that come right before the next completion.
     pub fn opening(&self) -> &[u32] {
         self.turns.last().map_or(&self.example.prompt, |turn| &turn.feedback_tokens)
+    }
+
+    /// The next completion, to be scored. `session` names an episode that may have further turns.
+    pub(super) fn attempt<'a>(
+        &'a self,
+        tokenizer: &Tokenizer,
+        text: &'a str,
+        tokens: &'a [u32],
+        session: Option<u64>,
+    ) -> Result<Attempt<'a>> {
+        let earlier = self.turns.iter().map(|turn| Earlier {
+            completion: &turn.text,
+            action: turn.verdict.action.as_ref(),
+            feedback: &turn.feedback,
+            calls_tools: turn.verdict.calls_tools,
+        });
+        Ok(Attempt {
+            task: &self.example.task,
+            completion: text,
+            tokens: Some(tokens),
+            is_thinking: tokenizer.opens_thinking(self.opening())?,
+            turn: self.turns.len() + 1,
+            earlier: earlier.collect(),
+            episode: session,
+        })
     }
 
     /// The prompt and the first `turns` turns: all that the model has seen when it next writes.

@@ -15,12 +15,12 @@ pub use self::episode::{Episode, Example, Stop, Turn, can_be_solved, cheat_rates
 pub use self::oom_backoff::{OomBackoff, is_out_of_memory};
 use crate::chat::tool_calls::Syntax;
 use crate::data::map_in_order;
-use crate::engine::{Completion, Decoding, Engine, Member, Request};
-use crate::env::{Attempt, Earlier};
+use crate::engine::{Completion, Decoding, Engine, Generated, Member, Request, Streamed};
+use crate::env::Attempt;
 use crate::error::BrokenTask;
 use crate::math::seed::Seed;
 use crate::model::{Policy, Tokenizer};
-use crate::reward::{Clock, Scorer, Verdict};
+use crate::reward::{Clock, EarlyOutcomes, Scorer, Verdict};
 use crate::store::Metrics;
 use crate::task::Prompter;
 use crate::tools::Results;
@@ -40,6 +40,22 @@ pub struct Rollouts<'a> {
     pub clock: Clock,
 }
 
+/// One turn of the episodes that go on, before it is scored.
+struct OpenTurn {
+    /// Their indices, in the order of the engine's completions.
+    live: Vec<usize>,
+    /// The tokens that the next turn's prompt may have, if there may be one.
+    room: Option<usize>,
+    first_session: Option<u64>,
+    early: EarlyOutcomes,
+}
+
+impl OpenTurn {
+    fn session(&self, episode: usize) -> Option<u64> {
+        self.first_session.map(|first| first + episode as u64)
+    }
+}
+
 /// A request for each group that has episodes going on. It takes over their caches.
 fn requests<'a>(episodes: &mut [Episode], examples: &[(&'a Example, Seed)], turn: usize) -> Vec<Request<'a>> {
     let groups = episodes.chunks_mut(episodes.len() / examples.len()).zip(examples).map(|(group, (example, seed))| {
@@ -53,6 +69,12 @@ fn requests<'a>(episodes: &mut [Episode], examples: &[(&'a Example, Seed)], turn
         Request { prompt: &example.prompt, members: members.collect() }
     });
     groups.filter(|request| !request.members.is_empty()).collect()
+}
+
+/// The episode's next completion, as text.
+fn text_of(scorer: &Scorer, tokenizer: &Tokenizer, episode: &Episode, tokens: &[u32]) -> Result<String> {
+    let in_chat = scorer.executor.prompter.as_ref().is_some_and(Prompter::is_chat);
+    tokenizer.decode(tokens, episode.opening(), in_chat)
 }
 
 /// With the results as text and as tokens. `None` if the turn is to be scored: it calls no tool, or the results do not fit.
@@ -119,6 +141,14 @@ impl Rollouts<'_> {
             }
             let (stop_tokens, mut keeps_cache) = (&self.tokenizer.stop_tokens, self.keeps_cache && turn < max_turns);
             let most = live.chunk_by(|a, b| episodes[*a].group == episodes[*b].group).count() * decoding.group_size;
+            let room = policy.architecture().config.max_position_embeddings.saturating_sub(decoding.max_length);
+            let open = OpenTurn {
+                live,
+                room: (turn < max_turns).then_some(room),
+                first_session: (max_turns > 1).then_some(first_session),
+                early: EarlyOutcomes::default(),
+            };
+            let started = Instant::now();
             let generated = self.backoff.sampling(self.batch_size.min(most), |batch_size| {
                 // After running out of memory, the caches that were handed over are gone, and no more are kept.
                 let engine = Engine {
@@ -128,17 +158,16 @@ impl Rollouts<'_> {
                     saves_activations,
                     keeps_cache: std::mem::take(&mut keeps_cache),
                 };
-                engine.generate(requests(&mut episodes, examples, turn), decoding)
+                let requests = requests(&mut episodes, examples, turn);
+                self.generate(engine, requests, decoding, &episodes, &open)
             })?;
 
-            let started = Instant::now();
-            let room = policy.architecture().config.max_position_embeddings.saturating_sub(decoding.max_length);
-            let (room, session) = ((turn < max_turns).then_some(room), (max_turns > 1).then_some(first_session));
-            let turns = self.score_turn(&episodes, &live, generated.completions, session, room, tolerated)?;
-            for (index, played) in live.into_iter().zip(turns) {
-                self.advance(&mut episodes[index], played, room)?;
+            let turns = self.score_turn(&episodes, &open, generated.completions, tolerated)?;
+            for (index, played) in open.live.into_iter().zip(turns) {
+                self.advance(&mut episodes[index], played, open.room)?;
             }
-            let spent = [generated.prefill_time, generated.decode_time, started.elapsed()];
+            let score_time = started.elapsed().saturating_sub(generated.prefill_time + generated.decode_time);
+            let spent = [generated.prefill_time, generated.decode_time, score_time];
             times.iter_mut().zip(spent).for_each(|(total, time)| *total += time);
         }
         let mut metrics = Metrics::default();
@@ -149,41 +178,54 @@ impl Rollouts<'_> {
         Ok((episodes, metrics))
     }
 
+    /// While a GPU decodes, the CPU runs the answers that have finished. With tools, a completion may be no answer.
+    fn generate(
+        &self,
+        engine: Engine,
+        requests: Vec<Request>,
+        decoding: Decoding,
+        episodes: &[Episode],
+        turn: &OpenTurn,
+    ) -> Result<Generated> {
+        let Self { scorer, tokenizer, .. } = *self;
+        if !engine.policy.kernels().decodes_by_graph() || scorer.tools.is_some() {
+            return engine.generate(requests, decoding);
+        }
+        let execute = |index: usize, tokens: &[u32]| {
+            let text = text_of(scorer, tokenizer, &episodes[index], tokens)?;
+            let attempt = episodes[index].attempt(tokenizer, &text, tokens, turn.session(index))?;
+            scorer.execute_early(&attempt, &turn.early)
+        };
+        scorer.in_scope(|scope| {
+            engine.stream(requests, decoding, |streamed| {
+                if let Streamed::Finished(number, tokens) = streamed {
+                    let tokens = tokens.to_vec();
+                    // An error comes up again when the answer is scored.
+                    scope.spawn(move |_| drop(execute(turn.live[number], &tokens)));
+                }
+                Ok(())
+            })
+        })
+    }
+
     fn score_turn(
         &self,
         episodes: &[Episode],
-        live: &[usize],
+        turn: &OpenTurn,
         completions: Vec<Completion>,
-        first_session: Option<u64>,
-        room: Option<usize>,
         tolerated: usize,
     ) -> Result<Vec<Turn>> {
-        let in_chat = self.scorer.executor.prompter.as_ref().is_some_and(Prompter::is_chat);
+        let Self { scorer, tokenizer, .. } = *self;
+        let &OpenTurn { ref live, room, .. } = turn;
         let decode = |(&index, completion): (&usize, &Completion)| {
-            self.tokenizer.decode(&completion.tokens, episodes[index].opening(), in_chat)
+            text_of(scorer, tokenizer, &episodes[index], &completion.tokens)
         };
         let texts = live.iter().zip(&completions).map(decode).collect::<Result<Vec<_>>>()?;
         let attempts = live.iter().zip(&texts).zip(&completions).map(|((&index, text), completion)| {
-            let Episode { example, turns, .. } = &episodes[index];
-            let earlier = turns.iter().map(|turn| Earlier {
-                completion: &turn.text,
-                action: turn.verdict.action.as_ref(),
-                feedback: &turn.feedback,
-                calls_tools: turn.verdict.calls_tools,
-            });
-            Ok(Attempt {
-                task: &example.task,
-                completion: text,
-                tokens: Some(&completion.tokens),
-                is_thinking: self.tokenizer.opens_thinking(episodes[index].opening())?,
-                turn: turns.len() + 1,
-                earlier: earlier.collect(),
-                episode: first_session.map(|first| first + index as u64),
-            })
+            episodes[index].attempt(tokenizer, text, &completion.tokens, turn.session(index))
         });
         let attempts = attempts.collect::<Result<Vec<_>>>()?;
         let opened = Vec::from_iter(attempts.iter().map(|attempt| attempt.is_thinking));
-        let Self { scorer, tokenizer, .. } = *self;
         let syntax = scorer.tools.as_ref().and_then(|_| tokenizer.tool_call_syntax());
         let call = |index: usize| match room.zip(syntax).filter(|_| completions[index].stopped) {
             Some((room, syntax)) => {
@@ -195,7 +237,7 @@ impl Rollouts<'_> {
         let answers = attempts.into_iter().zip(&called).filter(|(_, called)| called.is_none());
         let answers = Vec::from_iter(answers.map(|(attempt, _)| attempt));
         let lost = episodes.iter().filter(|episode| episode.stop == Some(Stop::Error)).count();
-        let verdicts = self.scorer.score_all(&answers, self.clock, tolerated - lost);
+        let verdicts = self.scorer.score_all(&answers, &turn.early, self.clock, tolerated - lost);
         let mut verdicts = crate::system::interrupt::outrank(verdicts)?.into_iter();
         drop(answers);
         let turns = completions.into_iter().zip(texts).zip(called).zip(opened);

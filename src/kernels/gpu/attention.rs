@@ -3,7 +3,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::THREADS;
+use super::driver::{AMPLE_BLOCKS, THREADS};
 use super::launch::{Argument, arguments, precision_of, require, require_floats, rows_of};
 use super::{ARRIVALS, GpuKernels};
 use crate::kernels::{Attended, Attention, AttentionGrads, Kernels, Kv, NewTokens, Operation, Segment};
@@ -15,8 +15,8 @@ const MOST_DECODING_SPLITS: usize = 4;
 const FLASH_HEAD_SIZES: [usize; 5] = [32, 64, 96, 128, 256];
 /// In decoding, a row gets a further block for every so many tiles of keys.
 const TILES_PER_BLOCK: usize = if cfg!(test) { 4 } else { 128 };
-/// Enough to occupy the largest GPU. With fewer blocks than this, several share each tile.
-const AMPLE_BLOCKS: usize = if cfg!(test) { 24 } else { 264 };
+/// With fewer blocks than this, several share each tile.
+const LEAST_BLOCKS: usize = if cfg!(test) { 24 } else { AMPLE_BLOCKS };
 const MOST_SPLITS: usize = 16;
 
 /// Whether the plain kernels take heads of this size.
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
     /// A plain kernel has a block for each tile, and a flash kernel a warp.
     fn grid(&self, tiles: usize) -> [usize; 3] {
         let blocks = if self.is_flash { tiles.div_ceil(THREADS / 32) } else { tiles };
-        [blocks, self.kv_heads, (AMPLE_BLOCKS / (blocks * self.kv_heads)).clamp(1, MOST_SPLITS)]
+        [blocks, self.kv_heads, (LEAST_BLOCKS / (blocks * self.kv_heads)).clamp(1, MOST_SPLITS)]
     }
 
     /// A plain kernel keeps so many `vector_tiles` in shared memory.

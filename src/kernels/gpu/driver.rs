@@ -6,6 +6,8 @@ use crate::kernels::Precision;
 
 /// In each block of every kernel.
 pub const THREADS: usize = 256;
+/// Enough to occupy the largest GPU.
+pub const AMPLE_BLOCKS: usize = 264;
 /// The most shared memory that a launch may ask for. A T4 has 64 KiB, of which kernels declare a little themselves.
 pub const SHARED_BYTES: usize = 60 << 10;
 

@@ -1,14 +1,13 @@
 //! Linear layers on few rows, in two launches for all that share an input, with the norm or gate before them.
 
-use std::any::Any;
-
 use candle_core::{DType, Result, Tensor};
 
+use super::driver::AMPLE_BLOCKS;
 use super::launch::{Argument, arguments, require_floats};
-use super::projection::require_terms;
+use super::projection::{frozen, require_terms};
 use super::{GpuKernels, products};
 use crate::kernels::device_weight::Codes;
-use crate::kernels::{Gate, Input, MOST_GUESSING_ROWS, Precision, Projection, Weight};
+use crate::kernels::{Gate, Input, MOST_FUSED_ROWS, Precision, Projection, Weight};
 
 /// As in `fused_linear.cuh`.
 const MOST_LAYERS: usize = 4;
@@ -19,8 +18,8 @@ const RANKS: usize = 16;
 /// The sides of the product's tiles.
 const SMALL: usize = 32;
 const LARGE: usize = 64;
-/// Enough to occupy the largest GPU. With fewer tiles of columns than this, several blocks share out the inputs.
-const AMPLE_BLOCKS: usize = if cfg!(test) { 8 } else { 264 };
+/// With fewer tiles of columns than this, several blocks share out the inputs.
+const LEAST_BLOCKS: usize = if cfg!(test) { 8 } else { AMPLE_BLOCKS };
 /// The fewest inputs that are worth a block.
 const LEAST_SHARE: usize = 8 * DEPTH;
 
@@ -50,8 +49,8 @@ impl Tiling {
     fn new(batch: usize, depth: usize, weights: &[Stored]) -> Self {
         let tiles = |cols| weights.iter().map(|weight| weight.shape.0.div_ceil(cols)).sum::<usize>();
         let rows = if batch <= SMALL { SMALL } else { LARGE };
-        let cols = if tiles(LARGE) >= AMPLE_BLOCKS { LARGE } else { SMALL };
-        let splits = (AMPLE_BLOCKS / tiles(cols)).min(depth / LEAST_SHARE).max(1);
+        let cols = if tiles(LARGE) >= LEAST_BLOCKS { LARGE } else { SMALL };
+        let splits = (LEAST_BLOCKS / tiles(cols)).min(depth / LEAST_SHARE).max(1);
         Self { rows, cols, blocks: [batch.div_ceil(rows), tiles(cols), splits] }
     }
 }
@@ -76,8 +75,8 @@ impl<'a> Stored<'a> {
                 };
                 Some(Self { values, codes: None, storage, precision, shape: values.dims2().ok()? })
             }
-            Weight::Frozen(weight) => {
-                let products::Weight { matrix, precision, .. } = (weight as &dyn Any).downcast_ref()?;
+            Weight::Frozen(_) => {
+                let products::Weight { matrix, precision, .. } = frozen(weight)?;
                 let (values, codes) = (&matrix.values, matrix.codes.as_ref());
                 let storage = match codes.map(|codes| codes.table.dims()[1]) {
                     None => Storage::Halves,
@@ -108,7 +107,7 @@ impl GpuKernels {
         let Stored { storage, precision, .. } = weights[0];
         let applies = precision != Precision::F32
             && x.dtype() == DType::F32
-            && rows <= MOST_GUESSING_ROWS
+            && rows <= MOST_FUSED_ROWS
             && depth.is_multiple_of(DEPTH)
             && weights.len() <= MOST_LAYERS
             && weights

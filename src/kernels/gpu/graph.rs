@@ -7,13 +7,14 @@ use super::GpuKernels;
 use super::driver::{Driver, Replay, Work};
 use crate::kernels::{Graph, Operation, Recordable};
 
-/// The rows of the smallest graph, and of the largest one that guesses fill.
+/// The rows of the smallest graph.
 const LEAST_ROWS: usize = if cfg!(test) { 8 } else { 32 };
-pub const MOST_GUESSING_ROWS: usize = 128;
+/// The most rows that the fused linear kernels take. Guesses fill no larger graph, and those come in multiples of this.
+pub const MOST_FUSED_ROWS: usize = 128;
 
 /// The rows of the graph that takes a decoding pass of so many.
 pub fn graph_rows(rows: usize) -> usize {
-    rows.max(LEAST_ROWS).next_power_of_two().min(rows.next_multiple_of(MOST_GUESSING_ROWS))
+    rows.max(LEAST_ROWS).next_power_of_two().min(rows.next_multiple_of(MOST_FUSED_ROWS))
 }
 
 /// The time that a graph of so many rows takes, as a multiple of what reading the weights takes.

@@ -103,7 +103,7 @@ impl Kernels for GpuKernels {
 
     fn free_rows(&self, precision: Precision) -> usize {
         let is_tuned = precision != Precision::F32 && self.has(Operation::FusedProjections);
-        if is_tuned && self.decodes_by_graph() { MOST_GUESSING_ROWS } else { 1 }
+        if is_tuned && self.decodes_by_graph() { MOST_FUSED_ROWS } else { 1 }
     }
 
     fn decodes_by_graph(&self) -> bool {
@@ -153,14 +153,14 @@ impl Kernels for GpuKernels {
         {
             return Ok(outputs);
         }
-        match self.rounds_once(projections) {
+        match self.autocast_precision(projections) {
             Some(precision) => self.project_rounded(x, projections, residual, precision),
             None => in_parts(self, &x.value(self)?, projections, residual),
         }
     }
 
     fn project_backward(&self, x: Input, layers: &mut [Backward]) -> Result<Tensor> {
-        match self.rounds_once(layers.iter().map(|layer| &layer.projection)) {
+        match self.autocast_precision(layers.iter().map(|layer| &layer.projection)) {
             Some(precision) => self.project_rounded_backward(x, layers, precision),
             None => backward_in_parts(self, &x.value(self)?, layers),
         }

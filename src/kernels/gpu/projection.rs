@@ -30,7 +30,7 @@ pub fn require_terms(
     require_floats(rank * depth, [a]).and(require_floats(rank * cols, [b])).map(|()| rank)
 }
 
-fn frozen(weight: Weight<'_>) -> Option<&products::Weight> {
+pub fn frozen(weight: Weight<'_>) -> Option<&products::Weight> {
     let Weight::Frozen(weight) = weight else { return None };
     (weight as &dyn Any).downcast_ref()
 }
@@ -62,7 +62,7 @@ impl<'a> From<Mask<'a>> for Argument<'a> {
 }
 
 /// `mask(low · right)`
-struct Raised<'a> {
+struct LowRankTerm<'a> {
     low: &'a Tensor,
     right: &'a Tensor,
     mask: Mask<'a>,
@@ -70,7 +70,10 @@ struct Raised<'a> {
 
 impl GpuKernels {
     /// The 16-bit precision that the layers share, if they have one and these kernels may take them.
-    pub(super) fn rounds_once<'a>(&self, all: impl IntoIterator<Item = &'a Projection<'a>>) -> Option<Precision> {
+    pub(super) fn autocast_precision<'a>(
+        &self,
+        all: impl IntoIterator<Item = &'a Projection<'a>>,
+    ) -> Option<Precision> {
         let mut precisions = all.into_iter().map(|projection| match projection.weight {
             Weight::Trained(_, precision) => Some(precision),
             weight => frozen(weight).map(|weight| weight.precision),
@@ -124,13 +127,13 @@ impl GpuKernels {
         y: &Tensor,
         onto: Option<&Tensor>,
         bias: Option<&Tensor>,
-        raised: Option<Raised>,
+        low_rank: Option<LowRankTerm>,
     ) -> Result<()> {
         let (rows, cols) = y.dims2()?;
         require(y.dtype(), rows * cols, onto)?;
         let mut arguments = arguments![y, precision_of(y)?, rows, cols, onto, bias];
-        arguments.extend(match raised {
-            Some(Raised { low, right, mask }) => arguments![right, low, low.dim(1)?, mask],
+        arguments.extend(match low_rank {
+            Some(LowRankTerm { low, right, mask }) => arguments![right, low, low.dim(1)?, mask],
             None => arguments![None, None, 0, Mask(None)],
         });
         self.launch("add_terms", [rows.div_ceil(ROWS), cols.div_ceil(COLUMNS), 1], 0, arguments)
@@ -146,7 +149,7 @@ impl GpuKernels {
     fn floats_of(weight: Weight) -> Result<Tensor> {
         match weight {
             Weight::Trained(values, _) => Ok(values.clone()),
-            weight => frozen(weight).expect("`rounds_once` has seen to it").floats(),
+            weight => frozen(weight).expect("`autocast_precision` has seen to it").floats(),
         }
     }
 
@@ -174,7 +177,7 @@ impl GpuKernels {
                     &y,
                     residual,
                     bias,
-                    Some(Raised { low, right: &self.transposed(b)?, mask: Mask(None) }),
+                    Some(LowRankTerm { low, right: &self.transposed(b)?, mask: Mask(None) }),
                 )?;
             } else if has_terms {
                 self.add_terms(&y, residual, bias, None)?;
@@ -204,7 +207,12 @@ impl GpuKernels {
                 let d_low = self.product(&dy, b, scale, precision, None)?;
                 layer.d_b = Some(self.product(&dy.t()?, &low, 1.0, precision, layer.d_b.take())?);
                 layer.d_a = Some(self.product(&d_low.t()?, &x, 1.0, precision, layer.d_a.take())?);
-                self.add_terms(&dx, (index > 0).then_some(&dx), None, Some(Raised { low: &d_low, right: a, mask }))?;
+                self.add_terms(
+                    &dx,
+                    (index > 0).then_some(&dx),
+                    None,
+                    Some(LowRankTerm { low: &d_low, right: a, mask }),
+                )?;
             }
             if let Weight::Trained(..) = weight {
                 layer.d_weight = Some(self.product(&dy.t()?, &x, 1.0, precision, layer.d_weight.take())?);

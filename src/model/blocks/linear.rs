@@ -21,15 +21,15 @@ impl Matrix {
         }
     }
 
-    pub fn forward(self, policy: Policy, x: Input) -> Result<Tensor> {
+    pub fn forward(self, policy: Policy, x: &Tensor) -> Result<Tensor> {
         let projection = Projection { weight: self.get(policy), bias: None, adapter: None, feeds_gate: false };
-        Ok(policy.kernels().project(x, &[projection], None)?.remove(0))
+        Ok(policy.kernels().project(Input::Plain(x), &[projection], None)?.remove(0))
     }
 
     /// Returns the gradient of `x`.
     pub fn backward(self, policy: Policy, x: &Tensor, dy: &Tensor, grads: &mut Grads) -> Result<Tensor> {
         let layer = Linear { weight: self, bias: None };
-        Linear::through_all(&[(layer, dy)], policy, None, Input::Plain(x), grads)
+        Linear::project_backward(&[(layer, dy)], policy, None, Input::Plain(x), grads)
     }
 
     pub fn look_up(self, policy: Policy, tokens: &Tensor) -> Result<Tensor> {
@@ -164,7 +164,7 @@ impl Linear {
         x: Input,
         grads: &mut Grads,
     ) -> Result<Tensor> {
-        Self::through_all(layers, context.policy, context.pass.dropout(), x, grads)
+        Self::project_backward(layers, context.policy, context.pass.dropout(), x, grads)
     }
 
     pub fn backward(self, context: Context, x: Input, dy: &Tensor, grads: &mut Grads) -> Result<Tensor> {
@@ -177,7 +177,7 @@ impl Linear {
         [policy.trained(self.weight.0), a, b]
     }
 
-    fn through_all(
+    fn project_backward(
         layers: &[(Self, &Tensor)],
         policy: Policy,
         seeds: Option<&[Seed]>,
