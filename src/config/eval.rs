@@ -63,6 +63,9 @@ pub struct Suite {
     /// As `grpo.repetition_penalty`.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub repetition_penalty: f64,
+    /// The most tokens in a prompt. The default is `grpo.max_prompt_length`.
+    #[schemars(range(min = 1))]
+    pub max_prompt_length: Option<usize>,
     /// The default is `grpo.min_completion_length`.
     pub min_completion_length: Option<usize>,
     /// The default is `grpo.max_completion_length`.
@@ -89,6 +92,7 @@ impl Default for Suite {
             top_k: 0,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            max_prompt_length: None,
             min_completion_length: None,
             max_completion_length: None,
             by: Vec::new(),

@@ -233,7 +233,10 @@ pub struct Prompt {
     pub chat_template_kwargs: toml::Table,
     /// The user's message that opens each later turn: a template over the last turn's `task`, `answer`, `outcome` and `turn`.
     pub feedback: Option<String>,
-    /// What happens to a task that is too long for a limit or for the model. Prompts are never cut.
+    /// A field of the tasks that holds a list, with the most useful item first. A prompt that is too long loses items
+    /// from the end of that list, but never the first.
+    pub shorten: Option<String>,
+    /// What happens to a task that is too long for a limit or for the model, even after `shorten`.
     pub overlong: Overlong,
 }
 

@@ -51,6 +51,7 @@ pub(super) fn plan_answers(
         split: Split::Train,
         num_generations: Some(asked.num_generations),
         temperature: asked.temperature,
+        max_prompt_length: experiment.grpo.as_ref().and_then(|grpo| grpo.max_prompt_length),
         max_completion_length: asked.max_completion_length.or(sampling.as_ref().map(|keys| keys.max_completion_length)),
         max_turns: sampling.filter(|_| has_turns).map_or(1, |keys| keys.max_turns),
         ..Suite::default()

@@ -104,7 +104,8 @@ impl Started {
             let checked = base.check(&plan.model.repository.name, &fingerprints["model.name"]);
             checked.map_err(|problem| problem.at(plan.loaded.origins.place("model.adapter")))?;
         }
-        let tasks = Vec::from_iter(plan.training_examples.iter().map(|example| &*example.task));
+        let tasks = plan.training_examples.iter().map(|example| &example.task).chain(&plan.unshortened);
+        let tasks = Vec::from_iter(tasks.map(|task| &**task));
         let trained = plan.inherited.clone().with(&tasks);
         let teacher = teacher.map(|teacher| teacher.decoder);
         Ok(Self { decoder: model.decoder, params, teacher, files, fingerprints, trained })

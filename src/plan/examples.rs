@@ -1,10 +1,14 @@
-//! Turns tasks into tokens, and refuses or skips those that are too long. Nothing is ever cut.
+//! Turns tasks into tokens, and shortens, refuses or skips those that are too long. No text is ever cut.
+
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use anyhow::Result;
 use rayon::prelude::*;
 
 use super::{Checked, Purpose};
-use crate::config::{Loaded, Method, Overlong};
+use crate::config::{Loaded, Method, Overlong, Suite};
+use crate::data::Data;
 use crate::error::{Refusal, refusal};
 use crate::model::{Labelled, ModelConfig, Tokenizer};
 use crate::rollout::Example;
@@ -23,44 +27,19 @@ pub fn tokenize(
             .refuse("prompt", "`prompt.user` is missing")
             .help("without it, the tasks need a column `prompt` or `messages`")
     })?;
+    let shortened = experiment.prompt.as_ref().and_then(|prompt| prompt.shorten.as_deref());
+    shortened.iter().try_for_each(|field| checked.tasks.check_field(field, "prompt.shorten", origins))?;
+    let encoder = Encoder { checked, prompter, tokenizer, config, purpose, methods: experiment.methods() };
     let is_evaluated = |id: &String| checked.members.values().any(|members| members.contains(id));
-    let is_trained = |held_out: bool| purpose == Purpose::Train && !held_out;
-    let used = checked.tasks.tasks.par_iter().filter(|task| is_trained(task.held_out) || is_evaluated(&task.id));
-    let encoded: Vec<Result<Example>> = used
-        .map(|task| {
-            let of_task = |error: anyhow::Error| match error.downcast::<Refusal>() {
-                Ok(problem) => anyhow::Error::from(problem.or_at(&task.subject)),
-                Err(error) => error,
-            };
-            let prompt = tokenizer.encode_prompt(&prompter.render(task)?).map_err(of_task)?;
-            if prompt.is_empty() {
-                return Err(origins.refuse("prompt.text", format!("the prompt of {} is empty", task.subject)).into());
-            }
-            let labelled = match is_trained(task.held_out) {
-                true => label(&checked.loaded, prompter, tokenizer, task, &prompt).map_err(of_task)?,
-                false => Labelled::default(),
-            };
-            if let Some(token) = prompt
-                .iter()
-                .chain(&labelled.prompt)
-                .chain(&labelled.completion)
-                .find(|&&token| token as usize >= config.vocab_size)
-            {
-                return Err(refusal(format!(
-                    "the tokenizer gives token {token} for {}, but the model has only {}",
-                    task.subject, config.vocab_size
-                ))
-                .into());
-            }
-            Ok(Example { task: task.clone(), prompt: prompt.into(), labelled: labelled.into() })
-        })
-        .collect();
+    let used = checked.tasks.tasks.par_iter().filter(|task| encoder.is_trained(task) || is_evaluated(&task.id));
+    let encoded: Vec<Result<Example>> = used.map(|task| encoder.fit(task, shortened)).collect();
 
-    let (mut examples, mut skipped, methods) = (Vec::new(), Vec::new(), experiment.methods());
+    let mut examples = Vec::new();
+    let mut skipped = Vec::new();
     let may_skip = experiment.prompt.as_ref().is_some_and(|prompt| prompt.overlong == Overlong::Skip);
     for example in encoded {
         let example = example?;
-        match excess(&example, checked, &methods, is_trained(example.task.held_out), config.max_position_embeddings) {
+        match encoder.excess(&example) {
             None => examples.push(example),
             Some((_, problem)) if may_skip => skipped.push(problem),
             Some((key, problem)) => {
@@ -81,6 +60,145 @@ pub fn tokenize(
     let warnings = surprises(checked, prompter, tokenizer, &examples)?;
     checked.warnings.extend(warnings);
     Ok(examples)
+}
+
+/// The examples' tasks with their lists whole. Empty without `prompt.shorten`.
+pub fn unshortened(loaded: &Loaded, tasks: &[Arc<Task>], examples: &[Example]) -> Vec<Arc<Task>> {
+    if loaded.experiment.prompt.as_ref().is_none_or(|prompt| prompt.shorten.is_none()) {
+        return Vec::new();
+    }
+    let ids = HashSet::<&String>::from_iter(examples.iter().map(|example| &example.task.id));
+    tasks.iter().filter(|task| ids.contains(&task.id)).cloned().collect()
+}
+
+/// A limit that is broken: its key, and the problem in words.
+type Excess = (String, String);
+
+struct Encoder<'a> {
+    checked: &'a Checked,
+    prompter: &'a Prompter,
+    tokenizer: &'a Tokenizer,
+    config: &'a ModelConfig,
+    purpose: Purpose,
+    methods: Vec<Method>,
+}
+
+impl Encoder<'_> {
+    fn is_trained(&self, task: &Task) -> bool {
+        self.purpose == Purpose::Train && !task.held_out
+    }
+
+    /// With as many items of the field `shortened` as the limits allow, and at least one.
+    fn fit(&self, task: &Arc<Task>, shortened: Option<&str>) -> Result<Example> {
+        let fits = |example: &Example| self.long_prompt(example).is_none() && self.excess(example).is_none();
+        let whole = self.encode(task.clone())?;
+        let Some(field) = shortened else { return Ok(whole) };
+        let items = match task.field(field) {
+            Some(Data::List(items)) => items,
+            None => Vec::new(),
+            Some(_) => {
+                let problem = format!("`prompt.shorten` names `{field}`, which is no list in {}", task.subject);
+                return Err(self.checked.loaded.origins.refuse("prompt.shorten", problem).into());
+            }
+        };
+        if items.len() < 2 || fits(&whole) {
+            return Ok(whole);
+        }
+        let with_first = |count: usize| {
+            let mut fields = task.data();
+            fields.insert(field.to_owned(), Data::List(items[..count].to_vec()));
+            self.encode(Arc::new(Task { fields: Data::Map(fields).to_value(), ..Task::clone(task) }))
+        };
+        let mut enough = 1;
+        let mut too_many = items.len();
+        while enough + 1 < too_many {
+            let middle = enough.midpoint(too_many);
+            if fits(&with_first(middle)?) {
+                enough = middle;
+            } else {
+                too_many = middle;
+            }
+        }
+        with_first(enough)
+    }
+
+    fn encode(&self, task: Arc<Task>) -> Result<Example> {
+        let Self { checked, prompter, tokenizer, config, .. } = self;
+        let of_task = |error: anyhow::Error| match error.downcast::<Refusal>() {
+            Ok(problem) => anyhow::Error::from(problem.or_at(&task.subject)),
+            Err(error) => error,
+        };
+        let prompt = tokenizer.encode_prompt(&prompter.render(&task)?).map_err(of_task)?;
+        if prompt.is_empty() {
+            let problem = format!("the prompt of {} is empty", task.subject);
+            return Err(checked.loaded.origins.refuse("prompt.text", problem).into());
+        }
+        let labelled = if self.is_trained(&task) {
+            label(&checked.loaded, prompter, tokenizer, &task, &prompt).map_err(of_task)?
+        } else {
+            Labelled::default()
+        };
+        let mut tokens = prompt.iter().chain(&labelled.prompt).chain(&labelled.completion);
+        if let Some(token) = tokens.find(|&&token| token as usize >= config.vocab_size) {
+            return Err(refusal(format!(
+                "the tokenizer gives token {token} for {}, but the model has only {}",
+                task.subject, config.vocab_size
+            ))
+            .into());
+        }
+        Ok(Example { task, prompt: prompt.into(), labelled: labelled.into() })
+    }
+
+    fn suites_of<'s>(&'s self, task: &'s Task) -> impl Iterator<Item = (&'s String, &'s Suite)> {
+        let suites = self.checked.loaded.experiment.eval.suites.iter();
+        suites.filter(|(name, _)| self.checked.members[*name].contains(&task.id))
+    }
+
+    /// The first `max_prompt_length` that the example breaks.
+    fn long_prompt(&self, Example { task, prompt, .. }: &Example) -> Option<Excess> {
+        let grpo = self.checked.loaded.experiment.grpo.as_ref();
+        let usual = grpo.and_then(|grpo| Some(("grpo.max_prompt_length".to_owned(), grpo.max_prompt_length?)));
+        let of_suites = self.suites_of(task).filter_map(|(name, suite)| match suite.max_prompt_length {
+            Some(limit) => Some((format!("eval.suites.{name}.max_prompt_length"), limit)),
+            None => usual.clone(),
+        });
+        let of_training = usual.clone().filter(|_| self.is_trained(task));
+        let (key, limit) = of_training.into_iter().chain(of_suites).find(|(_, limit)| prompt.len() > *limit)?;
+        let problem = format!("the prompt of {} has {} tokens, and `{key}` is {limit}", task.subject, prompt.len());
+        Some((key, problem))
+    }
+
+    /// The first limit that keeps the example from being used. A new task is answered as long as the model can take it.
+    fn excess(&self, example: &Example) -> Option<Excess> {
+        if let Some(excess) = self.long_prompt(example).filter(|_| self.purpose != Purpose::Generate) {
+            return Some(excess);
+        }
+        let Example { task, prompt, labelled } = example;
+        let subject = &task.subject;
+        let prompt = prompt.len();
+        let taught = labelled.prompt.len() + labelled.completion.len();
+        let sft = self.checked.loaded.experiment.sft.as_ref();
+        if let Some(limit) = sft.and_then(|sft| sft.max_length).filter(|limit| taught > *limit) {
+            let problem =
+                format!("the prompt and completion of {subject} have {taught} tokens, and `sft.max_length` is {limit}");
+            return Some(("sft.max_length".into(), problem));
+        }
+        let sampled = self.methods.iter().filter(|_| self.is_trained(task)).filter_map(|method| {
+            Some((method.key("max_completion_length"), method.sampling()?.0.max_completion_length))
+        });
+        let suites = self.suites_of(task).filter_map(|(name, suite)| {
+            Some((format!("eval.suites.{name}.max_completion_length"), suite.max_completion_length?))
+        });
+        let context = self.config.max_position_embeddings;
+        let (key, length) = sampled
+            .chain(suites)
+            .chain([("sft.completion".to_owned(), taught.saturating_sub(prompt))])
+            .find(|(_, length)| prompt + length > context)?;
+        let problem = format!(
+            "the prompt of {subject} has {prompt} tokens and `{key}` adds {length}, but the model takes {context} in all"
+        );
+        Some((key, problem))
+    }
 }
 
 /// What SFT trains on. Empty without it.
@@ -122,44 +240,4 @@ fn surprises(
         ));
     }
     Ok(warnings)
-}
-
-/// The first limit that the example breaks: its key, and the problem in words.
-fn excess(
-    example: &Example,
-    checked: &Checked,
-    methods: &[Method],
-    is_trained: bool,
-    context: usize,
-) -> Option<(String, String)> {
-    let experiment = &checked.loaded.experiment;
-    let (prompt, subject) = (example.prompt.len(), &example.task.subject);
-    let taught = example.labelled.prompt.len() + example.labelled.completion.len();
-    if let Some(limit) =
-        experiment.grpo.as_ref().and_then(|grpo| grpo.max_prompt_length).filter(|limit| prompt > *limit)
-    {
-        let problem = format!("the prompt of {subject} has {prompt} tokens, and `grpo.max_prompt_length` is {limit}");
-        return Some(("grpo.max_prompt_length".into(), problem));
-    }
-    if let Some(limit) = experiment.sft.as_ref().and_then(|sft| sft.max_length).filter(|limit| taught > *limit) {
-        let problem =
-            format!("the prompt and completion of {subject} have {taught} tokens, and `sft.max_length` is {limit}");
-        return Some(("sft.max_length".into(), problem));
-    }
-    let sampled = methods
-        .iter()
-        .filter(|_| is_trained)
-        .filter_map(|method| Some((method.key("max_completion_length"), method.sampling()?.0.max_completion_length)));
-    let suites = experiment.eval.suites.iter().filter(|(name, _)| checked.members[*name].contains(&example.task.id));
-    let suites = suites.filter_map(|(name, suite)| {
-        Some((format!("eval.suites.{name}.max_completion_length"), suite.max_completion_length?))
-    });
-    let (key, length) = sampled
-        .chain(suites)
-        .chain([("sft.completion".to_owned(), taught.saturating_sub(prompt))])
-        .find(|(_, length)| prompt + length > context)?;
-    let problem = format!(
-        "the prompt of {subject} has {prompt} tokens and `{key}` adds {length}, but the model takes {context} in all"
-    );
-    Some((key, problem))
 }

@@ -21,6 +21,7 @@ mod suites;
 mod teacher;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ use crate::rollout::Example;
 use crate::store::{Phase, PhaseLength, Phases, clock};
 use crate::system::machine::Hardware;
 use crate::system::progress::Progress;
-use crate::task::{Cursor, SourceRecord, Stage};
+use crate::task::{Cursor, SourceRecord, Stage, Task};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -123,6 +124,8 @@ pub struct Plan {
     /// What those weights' fingerprints must be, by key.
     pub expected_weights: BTreeMap<String, String>,
     pub training_examples: Vec<Example>,
+    /// Their tasks as they were read, where `prompt.shorten` may have changed them.
+    pub unshortened: Vec<Arc<Task>>,
     pub phases: Vec<PhasePlan>,
     /// GRPO's curriculum. Empty if it has none.
     pub stages: Vec<Stage>,
@@ -205,6 +208,11 @@ impl Plan {
         examples.retain(|example| !left_out.contains(&example.task.id));
         let suites = suites::plan(&checked, &examples)?;
         let training_examples: Vec<Example> = examples.into_iter().filter(|example| !example.task.held_out).collect();
+        if purpose == Purpose::Train {
+            for (name, source) in &mut checked.tasks.sources {
+                source.train = training_examples.iter().filter(|example| example.task.source == *name).count();
+            }
+        }
         let teacher = match purpose {
             Purpose::Train => {
                 TeacherPlan::new(&mut checked, (&model, &tokenizer), &training_examples, &template_date, progress)?
@@ -228,6 +236,7 @@ impl Plan {
         let limit = memory_limit(&loaded, profile_limit.unwrap_or_else(|| device_limit(&model.compute, &hardware)));
         // All ranks plan for the smallest, so that they make the same choices.
         let limit = Limit { bytes: ranks::gather(limit.bytes)?.into_iter().fold(limit.bytes, usize::min), ..limit };
+        let unshortened = examples::unshortened(&loaded, &tasks.tasks, &training_examples);
         let mut plan = Self {
             loaded,
             given,
@@ -244,6 +253,7 @@ impl Plan {
             inherited,
             expected_weights: evaluated.map(|run| run.fingerprints).unwrap_or_default(),
             training_examples,
+            unshortened,
             phases,
             stages,
             suites,

@@ -92,12 +92,20 @@ impl Task {
     }
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct SourceRecord {
     /// BLAKE3 of the tasks as compact JSON, so the file's format and layout do not count.
     pub hash: String,
+    /// A plan does not count those that it leaves out as too long, or for failing the audit.
     pub train: usize,
     pub holdout: usize,
+}
+
+/// The same tasks with the same split, whatever a plan has left out of them.
+impl PartialEq for SourceRecord {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash == other.hash && self.holdout == other.holdout
+    }
 }
 
 pub struct TaskSet {

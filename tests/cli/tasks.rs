@@ -144,6 +144,40 @@ fn undefined_template_names_are_refused_before_weights_load() {
 }
 
 #[test]
+fn a_list_is_shortened_to_the_limit_that_holds_for_its_task() {
+    let project = Project::new();
+    let rows = [("short", 2, 5), ("long", 9, 5), ("hopeless", 2, 50)].map(|(id, count, length)| {
+        serde_json::json!({"id": id, "parts": vec!["x".repeat(length); count]}).to_string() + "\n"
+    });
+    project.write("parts.jsonl", &rows.concat());
+    project.write("held.jsonl", &serde_json::json!({"id": "held", "parts": vec!["yyyyy"; 9]}).to_string());
+    project.write(
+        "parts.toml",
+        r#"
+        model.name = "./model"
+        tasks.own = { type = "file", path = "parts.jsonl" }
+        tasks.held = { type = "file", path = "held.jsonl", holdout = 1 }
+        prompt = { text = "{{ task.parts | join }}", shorten = "parts", overlong = "skip" }
+        reward.terms.none = { type = "expr", value = "0" }
+        check.before_run = "off"
+        grpo = { max_steps = 1, prompts_per_step = 2, max_prompt_length = 22, max_completion_length = 2 }
+        eval.suites.holdout.max_prompt_length = 37
+        log.token_ids = true
+        "#,
+    );
+    assert!(project.runner("plan parts.toml").ok().stdout.contains("2 to train on"));
+    project.runner("run parts.toml --out run").ok();
+    assert_eq!(project.json("run/plan.json")["tasks"]["own"]["train"], 2);
+    let episodes = [project.rows("run/episodes.jsonl", "grpo"), project.rows("run/episodes.jsonl", "eval")].concat();
+    let lengths = std::collections::BTreeMap::from_iter(episodes.iter().map(|episode| {
+        (episode["task_id"].as_str().unwrap(), episode["turns"][0]["prompt_ids"].as_array().unwrap().len())
+    }));
+    assert_eq!(lengths, [("held", 35), ("long", 20), ("short", 10)].into());
+    project.runner("plan parts.toml --set prompt.shorten=id").refuses(&["`id`", "no list"]);
+    project.runner("plan parts.toml --set prompt.shorten=part").refuses(&["did you mean `parts`"]);
+}
+
+#[test]
 fn an_overlong_prompt_refuses_or_skipped_and_never_cut() {
     let project = Project::new();
     project.extend("grpo.max_prompt_length = 40\nlog.token_ids = true");
