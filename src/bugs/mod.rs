@@ -106,7 +106,7 @@ impl Seeder<'_> {
         let run = if tests.is_empty() {
             TestRun::default()
         } else {
-            run_tests(self.sandbox, changes, survey, &tests, HANG_SECS)?
+            run_tests(self.sandbox, self.codebase, changes, survey, &tests, HANG_SECS)?
         };
         Ok((tests, run))
     }

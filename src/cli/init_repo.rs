@@ -9,7 +9,7 @@ use minijinja::context;
 use super::console::print;
 use super::init::{write, write_schema};
 use crate::bugs::Seeder;
-use crate::codebase::{SNAPSHOT_ENDING, Survey, TASKS_ENDING};
+use crate::codebase::{Codebase, LeftOut, SNAPSHOT_ENDING, Survey, TASKS_ENDING};
 use crate::config::{self, Environment};
 use crate::data::Fields;
 use crate::error::{Refusal, quoted_list, refusal};
@@ -21,6 +21,7 @@ use crate::task::lot;
 const SFT_EPOCHS: usize = 3;
 const MOST_SFT_STEPS: usize = 200;
 const SFT_BATCH: usize = 8;
+const MOST_NAMED: usize = 5;
 
 pub fn init_repo(folder: &Path, python: Option<PathBuf>, most_tasks: usize, progress: &Progress) -> Result<()> {
     let real = folder.canonicalize().ok().filter(|real| real.is_dir());
@@ -45,7 +46,7 @@ pub fn init_repo(folder: &Path, python: Option<PathBuf>, most_tasks: usize, prog
     check_dependencies(&survey, folder, progress)?;
     let rows =
         Seeder { folder: &real, codebase: &codebase, sandbox: &sandbox, progress }.tasks(&mut survey, most_tasks)?;
-    print(&describe(&survey, &rows))?;
+    print(&describe(&survey, &codebase, &rows))?;
     let functions = BTreeSet::from_iter(rows.iter().map(|row| row["function_id"].label()));
     let Some(holdout) = holdout(&functions) else {
         bail!(refusal(format!("the tests catch bugs in {} functions, too few to hold any out", functions.len())));
@@ -90,11 +91,16 @@ fn check_dependencies(survey: &Survey, folder: &Path, progress: &Progress) -> Re
     );
     let lack = format!("the tests import {}, which this Python lacks", quoted_list(&missing));
     match (survey.tests.iter().any(|test| test.is_reliable()), problems().next()) {
-        (false, None) => return Err(refusal(format!("pytest finds no test in {}", folder.display()))),
+        (false, None) if survey.absent.is_empty() => {
+            return Err(refusal(format!("pytest finds no test in {}", folder.display())));
+        }
         (false, Some(_)) if !missing.is_empty() => return Err(refusal(lack).help(help)),
-        (false, Some(problem)) => return Err(refusal(format!("none of the tests passes. For one, {problem}"))),
+        (false, Some(problem)) if survey.tests.is_empty() => {
+            return Err(refusal(format!("none of the tests passes. For one, {problem}")));
+        }
+        (false, _) => return Err(refusal(format!("none of the tests passes{}", left_out(survey)))),
         (true, _) if !missing.is_empty() => progress.warn(&format!("some of {lack}; to use them, {help}")),
-        (true, _) => survey.errors.iter().take(3).for_each(|error| progress.warn(&format!("left out {error}"))),
+        (true, _) => {}
     }
     Ok(())
 }
@@ -106,20 +112,43 @@ fn holdout(functions: &BTreeSet<String>) -> Option<f64> {
     shares.into_iter().find(|share| enough.contains(&functions.iter().filter(|id| lot(id) < *share).count()))
 }
 
-fn describe(survey: &Survey, rows: &[Fields]) -> String {
-    let flaky = survey.tests.iter().filter(|test| test.is_flaky).count();
+/// The count for each cause, and an example.
+fn left_out(survey: &Survey) -> String {
+    let mut by_cause = BTreeMap::<_, Vec<_>>::new();
+    for test in survey.left_out() {
+        by_cause.entry(test.cause).or_default().push(test);
+    }
+    let lines = by_cause.iter().map(|(cause, tests)| {
+        let LeftOut { id, reason, .. } = &tests[0];
+        let reason = reason.strip_prefix(&format!("{id}: ")).unwrap_or(reason);
+        format!("\n  {} that {}, such as {id}: {reason}", tests.len(), cause.in_words())
+    });
+    match by_cause.values().map(Vec::len).sum::<usize>() {
+        0 => String::new(),
+        count => format!("; left out are {count}:{}", String::from_iter(lines)),
+    }
+}
+
+fn lent(survey: &Survey, codebase: &Codebase) -> String {
+    let is_private = |path: &&String| codebase.extras.withheld.get(*path).is_some_and(|file| !file.is_public);
+    let paths = Vec::from_iter(survey.setup.lent.iter().filter(is_private));
+    let more = if paths.len() > MOST_NAMED { format!(" and {} more", paths.len() - MOST_NAMED) } else { String::new() };
+    match quoted_list(paths.iter().take(MOST_NAMED)) {
+        _ if paths.is_empty() => String::new(),
+        named => format!("\nnot in the snapshot, and read from the project when the tests run: {named}{more}"),
+    }
+}
+
+fn describe(survey: &Survey, codebase: &Codebase, rows: &[Fields]) -> String {
     let reliable = survey.tests.iter().filter(|test| test.is_reliable()).count();
-    let failing =
-        survey.tests.iter().filter(|test| !test.is_flaky).filter_map(|test| Some((&test.id, test.failure.as_ref()?)));
-    let example =
-        failing.clone().next().map(|(id, failure)| format!("\n  such as {id}: {failure}")).unwrap_or_default();
     let mut kinds = BTreeMap::<_, usize>::new();
     rows.iter().for_each(|row| *kinds.entry(row["bug_type"].label()).or_default() += 1);
     format!(
-        "tests: {reliable} pass; left out are {flaky} that are flaky and {} that fail{example}\n\
+        "tests: {reliable} pass{}{}\n\
          functions: {} of {} are called by a test\n\
          tasks: {}, in {} functions\n  {}",
-        failing.count(),
+        left_out(survey),
+        lent(survey, codebase),
         survey.functions.iter().filter(|function| !function.tests.is_empty()).count(),
         survey.functions.len(),
         rows.len(),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use similar::{DiffTag, TextDiff};
 
 use super::edit::indent_of;
-use super::{Changes, Codebase};
+use super::{Cause, Changes, Codebase, LeftOut, is_test};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Survey {
@@ -17,6 +17,39 @@ pub struct Survey {
     pub collect_secs: f64,
     /// Why test files could not be collected.
     pub errors: Vec<String>,
+    /// The tests that neither passed nor failed, and the files that gave none.
+    #[serde(default)]
+    pub absent: Vec<LeftOut>,
+    /// Those that pytest finds test functions or the tests' own plugins in.
+    #[serde(default)]
+    pub test_files: Option<BTreeSet<String>>,
+    #[serde(default)]
+    pub setup: Setup,
+}
+
+/// What the tests need in order to run.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Setup {
+    /// The withheld files that they open.
+    pub lent: Vec<String>,
+    /// The members of a monorepo that have a pytest session of their own, each with `/` at its end.
+    pub members: Vec<String>,
+    /// How much they write.
+    pub disk_bytes: u64,
+}
+
+/// Where and how a test has failed. Lines count from 1.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Detail {
+    /// The place of the test's definition, or of the doctest's example.
+    pub path: String,
+    pub line: usize,
+    /// Such as `a=1, b='x'`.
+    pub parameters: String,
+    /// The project's paths and lines, the outermost first, and then those of the exception's causes.
+    pub frames: Vec<(String, usize)>,
+    /// The exception with all its lines.
+    pub error: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,6 +61,11 @@ pub struct Test {
     pub failure: Option<String>,
     /// It passes in some runs or orders only.
     pub is_flaky: bool,
+    /// What the sandbox denies it, if that is why it fails.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Detail>,
 }
 
 /// A function or a method, with whatever is nested in it. Lines count from 1.
@@ -87,6 +125,14 @@ impl Function {
 }
 
 impl Survey {
+    /// Whether the file is a test or belongs to the tests, by its name or by what pytest finds in it.
+    pub fn holds_tests(&self, path: &str) -> bool {
+        // An older survey lists no files, and has no doctests.
+        let is_collected = |test: &Test| test.id.strip_prefix(path).is_some_and(|rest| rest.starts_with("::"));
+        let listed = self.test_files.as_ref().map(|files| files.contains(path));
+        is_test(path) || listed.unwrap_or_else(|| self.tests.iter().any(is_collected))
+    }
+
     pub fn function(&self, path: &str, name: &str) -> Option<&Function> {
         self.functions.iter().find(|function| function.path == path && function.name == name)
     }

@@ -11,8 +11,10 @@ pub const TICK: Duration = Duration::from_millis(20);
 pub struct Clock {
     /// Until that is known, all time counts as blocked.
     process: Option<i32>,
-    /// A build's time includes that of the processes which it starts.
+    /// The time of a build or of a project's tests includes that of the processes which they start.
     has_descendants: bool,
+    /// It and those, as of the last sample.
+    pub processes: Vec<i32>,
     cpu: Duration,
     blocked: Duration,
     sampled: Instant,
@@ -52,7 +54,15 @@ fn ticks(fields: &[String]) -> Duration {
 
 impl Clock {
     pub fn new(process: Option<i32>, has_descendants: bool) -> Self {
-        Self { process, has_descendants, cpu: Duration::ZERO, blocked: Duration::ZERO, sampled: Instant::now() }
+        let processes = Vec::from_iter(process);
+        Self {
+            process,
+            has_descendants,
+            processes,
+            cpu: Duration::ZERO,
+            blocked: Duration::ZERO,
+            sampled: Instant::now(),
+        }
     }
 
     /// As of the last sample.
@@ -74,7 +84,9 @@ impl Clock {
         let elapsed = std::mem::replace(&mut self.sampled, Instant::now()).elapsed();
         let mut processes = Vec::from_iter(self.process);
         let (mut cpu, mut is_blocked) = (Duration::ZERO, is_its_turn);
+        self.processes.clear();
         while let Some(process) = processes.pop() {
+            self.processes.push(process);
             for thread in threads(process) {
                 is_blocked &= stat(thread.join("stat")).is_none_or(|fields| ["S", "Z"].contains(&fields[0].as_str()));
                 let children = self.has_descendants.then(|| std::fs::read_to_string(thread.join("children")).ok());

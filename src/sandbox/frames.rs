@@ -113,8 +113,7 @@ pub enum Reply {
     Touched,
     /// The test that has started does not depend on the answer.
     Independent,
-    /// The indexes of the traced functions that were called since the last such reply.
-    Called(Vec<usize>),
+    Project(super::session::News),
     Done,
 }
 

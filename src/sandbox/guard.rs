@@ -25,19 +25,14 @@ const NEWEST_TESTED: ABI = ABI::V6;
 /// `setxattrat`, `removexattrat` and `file_setattr`.
 const NEW_METADATA_CALLS: [c_long; 4] = [452, 463, 466, 469];
 
-/// The network, other processes' memory, objects that outlive a process, and the changes to files
-/// that Landlock does not cover.
+/// Other processes' memory, objects that outlive a process, and parts of the kernel that no test needs.
 const NEVER: &[c_long] = &[
-    SYS_socket,
-    SYS_connect,
-    SYS_bind,
     SYS_io_uring_setup,
     SYS_io_uring_enter,
     SYS_io_uring_register,
     SYS_ptrace,
     SYS_process_vm_readv,
     SYS_process_vm_writev,
-    SYS_pidfd_open,
     SYS_pidfd_getfd,
     SYS_unshare,
     SYS_setns,
@@ -49,13 +44,21 @@ const NEVER: &[c_long] = &[
     SYS_msgget,
     SYS_msgctl,
     SYS_mq_open,
-    SYS_memfd_create,
     SYS_add_key,
     SYS_request_key,
     SYS_keyctl,
     SYS_bpf,
     SYS_perf_event_open,
     SYS_userfaultfd,
+];
+
+/// The network, and the changes to files that Landlock does not cover.
+const ONLY_IN_NAMESPACES: &[c_long] = &[
+    SYS_socket,
+    SYS_connect,
+    SYS_bind,
+    SYS_pidfd_open,
+    SYS_memfd_create,
     SYS_truncate,
     SYS_fchmod,
     SYS_fchmodat,
@@ -149,8 +152,9 @@ fn changes_by_path() -> Result<Rules> {
 }
 
 /// The ways to guard files that are worth a trial here, the best first.
-pub fn file_guards() -> Result<Vec<FileGuard>> {
+pub fn file_guards(is_for_project: bool) -> Result<Vec<FileGuard>> {
     let offered = [
+        (FileGuard::Namespaces, is_for_project && has_seccomp()),
         (FileGuard::Landlock, ruleset(&View::default(), Path::new("/dev/null"))?.is_some()),
         (FileGuard::MountNamespace, true),
         (FileGuard::AnotherUser, rustix::process::geteuid().is_root()),
@@ -177,7 +181,17 @@ pub fn child_filters(role: Role, files: FileGuard) -> Result<Vec<String>> {
     if !has_seccomp() {
         return Ok(Vec::new());
     }
+    // It would take the disk faster than that can be watched. The C library then writes the blocks itself.
+    let slow_files = refusing(always(&[&[SYS_fallocate]]), EOPNOTSUPP)?;
+    // A filter cannot read `clone3`'s flags. ENOSYS makes libc start its threads with `clone`.
+    let old_clone = refusing(always(&[&[SYS_clone3]]), ENOSYS)?;
+    if files == FileGuard::Namespaces && role == Role::Project {
+        return Ok([old_clone, slow_files, refusing(in_namespaces()?, EPERM)?].iter().map(hex).collect());
+    }
     let mut rules = always(&[NOT_IN_A_CHILD]);
+    if files == FileGuard::Namespaces {
+        rules.extend(for_a_server());
+    }
     // The kernel enforces a limit on CPU time with SIGKILL, which must only ever come from outside.
     let sets_cpu_limit = SeccompRule::new(vec![
         SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, RLIMIT_CPU as u64)?,
@@ -202,21 +216,40 @@ pub fn child_filters(role: Role, files: FileGuard) -> Result<Vec<String>> {
     } else {
         rules.extend(always(&[OLD_CALLS[2]]));
         rules.insert(SYS_clone, vec![when(0, SeccompCmpOp::MaskedEq(CLONE_THREAD as u64), 0)?]);
-        // A filter cannot read `clone3`'s flags. ENOSYS makes libc start its threads with `clone`.
-        refusing(always(&[&[SYS_clone3]]), ENOSYS)?
-    };
-    // It would take the disk faster than that can be watched. The C library then writes the blocks itself.
-    let slow_files = refusing(always(&[&[SYS_fallocate]]), EOPNOTSUPP)?;
-    let hex = |program: &BpfProgram| {
-        let bytes =
-            program.iter().flat_map(|op| [&op.code.to_ne_bytes()[..], &[op.jt, op.jf], &op.k.to_ne_bytes()].concat());
-        bytes.map(|byte| format!("{byte:02x}")).collect()
+        old_clone
     };
     Ok([first, slow_files, refusing(rules, EPERM)?].iter().map(hex).collect())
 }
 
+fn hex(program: &BpfProgram) -> String {
+    let bytes =
+        program.iter().flat_map(|op| [&op.code.to_ne_bytes()[..], &[op.jt, op.jf], &op.k.to_ne_bytes()].concat());
+    bytes.map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn for_a_server() -> Rules {
+    always(&[NEVER, ONLY_IN_NAMESPACES, &NEW_METADATA_CALLS, OLD_CALLS[0], OLD_CALLS[1]])
+}
+
+/// A further user namespace would bring capabilities back, and not every family of sockets stays in a namespace.
+fn in_namespaces() -> Result<Rules> {
+    let families = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].into_iter();
+    let others =
+        families.map(|family| SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, family as u64));
+    let mut rules = always(&[NEVER]);
+    rules.insert(SYS_socket, vec![SeccompRule::new(others.collect::<Result<_, _>>()?)?]);
+    rules.insert(SYS_clone, vec![when(0, SeccompCmpOp::MaskedEq(CLONE_NEWUSER as u64), CLONE_NEWUSER)?]);
+    Ok(rules)
+}
+
 /// Makes `command` start without capabilities and under the layers that this kernel has.
 pub fn confine_server(command: &mut Command, readable: &[PathBuf], home: &Path, files: FileGuard) -> Result<()> {
+    if files == FileGuard::Namespaces {
+        // Landlock would forbid the children's mounts. Each of them takes all layers before it runs any code.
+        // SAFETY: the closure makes one system call.
+        unsafe { command.pre_exec(|| Ok(rustix::thread::set_no_new_privs(true)?)) };
+        return Ok(());
+    }
     let ruleset = ruleset(&View::of(readable.to_vec()), home)?;
     let folder = command.get_current_dir().unwrap_or(home).to_owned();
     let view = (files == FileGuard::MountNamespace).then(|| fallback::read_only_view(home, &folder)).transpose()?;
@@ -224,9 +257,7 @@ pub fn confine_server(command: &mut Command, readable: &[PathBuf], home: &Path, 
     let user = (files == FileGuard::AnotherUser).then(|| fallback::another_user(&needed));
     let supervise = || anyhow::Ok(supervisor::supervise(home, compile(changes_by_path()?, SeccompAction::Trace(0))?)?);
     let supervision = (files == FileGuard::Seccomp).then(supervise).transpose()?;
-    let filter = has_seccomp()
-        .then(|| refusing(always(&[NEVER, &NEW_METADATA_CALLS, OLD_CALLS[0], OLD_CALLS[1]]), EPERM))
-        .transpose()?;
+    let filter = has_seccomp().then(|| refusing(for_a_server(), EPERM)).transpose()?;
     let confine = move || {
         let none = CapabilitySet::empty();
         view.iter().try_for_each(|enter| enter())?;

@@ -6,6 +6,7 @@ mod calls;
 mod checkout;
 mod clock;
 mod disk;
+mod enclosure;
 mod execution;
 #[cfg(target_os = "linux")]
 mod fallback;
@@ -15,11 +16,15 @@ mod grading;
 mod guard;
 mod installed;
 mod needs;
+mod opened;
+mod prepared;
+mod private;
 mod programs;
 mod projects;
 mod python;
 mod requirements;
 mod scratch;
+mod session;
 mod shift;
 mod suites;
 #[cfg(target_os = "linux")]
@@ -50,7 +55,6 @@ pub use self::scratch::Scratch;
 use self::shift::{Killed, Shift};
 pub use self::suites::{Suite, Unusable};
 use self::worker::Worker;
-use crate::codebase::Files;
 use crate::config;
 use crate::data::Data;
 use crate::error::{Interrupted, Outage, Refusal, SandboxFailed, refusal};
@@ -88,6 +92,8 @@ def canary(path):
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub enum FileGuard {
+    /// For a project's tests. Each child sees only what it may read, and may start processes and use its own loopback.
+    Namespaces,
     Landlock,
     MountNamespace,
     AnotherUser,
@@ -123,6 +129,7 @@ impl Layers {
 
     pub fn in_words(&self) -> String {
         let files = match self.files {
+            FileGuard::Namespaces => "namespaces for files, processes and the network",
             FileGuard::Landlock => "Landlock on",
             FileGuard::MountNamespace => "a read-only mount namespace in place of Landlock",
             FileGuard::AnotherUser => "another user in place of Landlock",
@@ -141,8 +148,7 @@ pub struct Sandbox {
     needs: Needs,
     /// By the hash of a suite and its files.
     rehearsals: Mutex<HashMap<blake3::Hash, Arc<suites::Record>>>,
-    /// A project's files, with their bytecode.
-    project_files: Mutex<Option<Arc<Files>>>,
+    projects: prepared::Projects,
     /// What `env.run`, or Python, takes to start and to end.
     start_up: Mutex<Option<Duration>>,
     /// Executions share it, and a second try has it alone.
@@ -162,7 +168,7 @@ impl Sandbox {
             scratch,
             needs,
             rehearsals: Mutex::default(),
-            project_files: Mutex::default(),
+            projects: Mutex::default(),
             start_up: Mutex::default(),
             machine: RwLock::default(),
             times_disk_was_full: AtomicU64::new(0),
@@ -170,7 +176,7 @@ impl Sandbox {
             settings: settings.clone(),
             layers,
         };
-        let mut guards = guard::file_guards()?.into_iter();
+        let mut guards = guard::file_guards(sandbox.needs.project.is_some())?.into_iter();
         // A kernel that offers Landlock should start a server with it. The other ways may be forbidden.
         loop {
             let files = guards.next().unwrap_or(FileGuard::None);
@@ -180,7 +186,7 @@ impl Sandbox {
                 _ => {}
             }
         }
-        let writer = [("`env.build`", sandbox.needs.builds), ("pytest", sandbox.needs.codebase.is_some())];
+        let writer = [("`env.build`", sandbox.needs.builds), ("pytest", sandbox.needs.project.is_some())];
         if let Some((writer, _)) =
             writer.iter().find(|(_, writes)| *writes && sandbox.layers.files == FileGuard::SeccompReadOnly)
         {
@@ -226,9 +232,11 @@ impl Sandbox {
     pub fn check_hidden(&self, path: &Path) -> Result<(), Refusal> {
         let real =
             std::path::absolute(path).ok().and_then(|path| path.ancestors().find_map(|path| path.canonicalize().ok()));
-        let pythons = self.needs.for_project.as_ref().map_or(&self.python.readable, |view| &view.trees);
-        let mut trees = pythons.iter().chain(&self.needs.for_answers);
-        match trees.find(|tree| real.as_ref().is_some_and(|real| real.starts_with(tree))) {
+        let pythons = self.needs.project.as_ref().map_or(&self.python.readable, |project| &project.view.trees);
+        let trees = pythons.iter().chain(&self.needs.for_answers);
+        let enclosed = self.needs.project.as_ref().filter(|_| self.layers.files == FileGuard::Namespaces);
+        let shown = enclosed.zip(real.as_ref()).and_then(|(project, real)| project.enclosure.tree_around(real));
+        match trees.chain(shown).find(|tree| real.as_ref().is_some_and(|real| real.starts_with(tree))) {
             Some(tree) => {
                 Err(refusal(format!("the model's code could read {}, and so the expected answers", path.display()))
                     .help(format!("move it out of {}, which the sandbox needs to read", tree.display())))

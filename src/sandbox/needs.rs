@@ -1,10 +1,9 @@
 //! What an environment needs of the sandbox beyond calling functions: its way of running answers, and folders to read.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::Python;
-use super::installed::View;
+use super::installed::Installation;
 use crate::codebase::Codebase;
 use crate::config::{CommandLine, Environment, Toolchain};
 use crate::error::{Refusal, refusal};
@@ -29,9 +28,7 @@ pub struct Needs {
     pub(super) builds: bool,
     pub(super) for_answers: Vec<PathBuf>,
     pub(super) for_graders: Vec<PathBuf>,
-    pub(super) codebase: Option<Arc<Codebase>>,
-    /// What that project's tests may read of Python's files.
-    pub(super) for_project: Option<View>,
+    pub(super) project: Option<Installation>,
 }
 
 impl Needs {
@@ -48,14 +45,17 @@ impl Needs {
         Ok(Self { kind, builds, for_answers, for_graders, ..Self::default() })
     }
 
-    pub fn of_project(codebase: Arc<Codebase>, python: &Python) -> Result<Self, Refusal> {
+    pub fn of_project(codebase: &Codebase, python: &Python) -> Result<Self, Refusal> {
         if !python.has_pytest {
             let program = python.executable.display();
             return Err(refusal(format!("a repository's tests need pytest 7 or newer, which {program} lacks"))
                 .help(format!("run `{program} -m pip install --upgrade pytest`")));
         }
-        let for_project = Some(View::without(&python.readable, &codebase.layout.modules));
-        Ok(Self { kind: Kind::Project, codebase: Some(codebase), for_project, ..Self::default() })
+        Ok(Self { kind: Kind::Project, project: Some(Installation::of(codebase, python)), ..Self::default() })
+    }
+
+    pub(super) fn installation(&self) -> &Installation {
+        self.project.as_ref().expect("only a repository's sandbox is given a project")
     }
 }
 

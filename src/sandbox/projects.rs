@@ -2,37 +2,44 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use indexmap::IndexMap;
 use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
 
-use super::disk::BUILD_BYTES;
-use super::execution::steady;
-use super::frames::{Cheat, Failure, Reply};
-use super::shift::{Ending, Role, Shift};
-use super::{Execution, Sandbox};
-use crate::codebase::{Changes, Codebase, Files, Function, Layout};
-use crate::data::excerpt;
+use super::Sandbox;
+use super::checkout::PROJECT;
+use super::enclosure::{Enclosure, Mount, listening_ports};
+use super::frames::{Cheat, Failure};
+use super::prepared::{Prepared, Stage, bytecode};
+use super::private::Private;
+use super::session::Listener;
+use super::shift::Role;
+use crate::codebase::{Cause, Changes, Codebase, Detail, Files, Function, LeftOut};
 
-/// The project lies in this folder of the room, beside the tests' temporary files.
-const FOLDER: &str = "project";
-const MAX_MESSAGE_CHARS: usize = 400;
-/// For collecting tests, where no answer is involved.
-const COLLECTION_TIMEOUT: Duration = Duration::from_secs(300);
+/// The lines that were run, by path.
+pub type Lines = BTreeMap<String, BTreeSet<usize>>;
 
 #[derive(Clone, Copy, Default)]
 pub struct TestRequest<'a> {
     /// pytest's node ids. `None` is all that it finds.
     pub tests: Option<&'a [&'a str]>,
+    /// These are not run.
+    pub except: &'a [&'a str],
+    /// The run ends with the first test that fails.
+    pub stops_early: bool,
     pub limit: TestLimit,
     /// For `random`, before each test.
     pub seed: usize,
     /// The functions whose calls are recorded.
     pub traced: &'a [Function],
+    /// Whether the lines that run are recorded.
+    pub lines: bool,
+    /// Whether what the sandbox denies each test is recorded.
+    pub explains: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,36 +58,64 @@ impl Default for TestLimit {
 
 #[derive(Default)]
 pub struct TestRun {
-    /// Of the tests that passed or failed. Those that were skipped or not found are absent.
+    /// Of the tests that passed or failed.
     pub results: IndexMap<String, TestResult>,
+    /// The tests that were skipped, and the files that gave none.
+    pub absent: IndexMap<String, LeftOut>,
     /// Why files could not be collected, or why the run ended early.
     pub errors: Vec<Failure>,
-    /// The traced functions that were called while the tests were collected.
+    /// Of a run of the whole suite: all its tests, and the files with test functions or the tests' own plugins.
+    pub listed: Vec<String>,
+    pub test_files: BTreeSet<String>,
+    /// What ran while the tests were collected.
     pub called_on_import: Vec<usize>,
+    pub lines_on_import: Lines,
     pub collect_secs: f64,
     pub timed_out: bool,
     pub cheat: Option<Cheat>,
+    /// A private file was opened, so no value from this run may be shown.
+    pub is_private: bool,
+    /// The watched files that were opened.
+    pub(super) opened: BTreeSet<String>,
+    pub(super) bytecode: Files,
 }
 
+#[derive(Default)]
 pub struct TestResult {
     pub failure: Option<Failure>,
+    /// Of a failure, unless the test hung or crashed.
+    pub detail: Option<Detail>,
     pub secs: f64,
     pub called: Vec<usize>,
+    pub lines: Lines,
+    /// Something that the sandbox has denied it.
+    pub hindrance: Option<Cause>,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "run", rename = "runner_project.run")]
 struct Work<'a> {
-    #[serde(flatten)]
-    layout: &'a Layout,
-    tests: Option<&'a [&'a str]>,
-    done: Vec<&'a String>,
+    mounts: Option<Vec<(&'a Path, &'a Mount)>>,
+    is_enclosed: bool,
+    root: &'a Path,
+    temporary: &'a str,
+    variables: &'a BTreeMap<String, String>,
+    roots: Vec<&'a String>,
+    modules: Vec<&'a String>,
+    /// Where pytest is started, and the folders that it is started in at another time.
+    folder: &'a str,
+    elsewhere: Vec<&'a str>,
+    tests: Option<Vec<&'a str>>,
+    done: Vec<&'a str>,
     seed: usize,
     /// The path and the first and last line of each function.
     traced: Vec<(&'a str, usize, usize)>,
+    lines: bool,
+    explains: bool,
+    ports: Vec<u16>,
     edited: &'a BTreeMap<&'a str, Words<'a>>,
-    /// Only collects the tests, and leaves their bytecode behind.
     compiles: bool,
+    only_collects: bool,
 }
 
 /// The evidence for a cheat in one edited file.
@@ -111,129 +146,110 @@ impl TestRun {
         let absent = || self.errors.first().cloned().or_else(|| Some(Failure::new("it was skipped or not found")));
         self.results.get(test).map_or_else(absent, |result| result.failure.clone())
     }
+
+    pub fn passed(&self) -> impl Iterator<Item = &str> {
+        self.results.iter().filter(|(_, result)| result.failure.is_none()).map(|(id, _)| id.as_str())
+    }
+}
+
+impl Stage {
+    /// The folder of the session that runs this test.
+    fn folder_of(&self, test: &str) -> &str {
+        self.members.iter().rfind(|member| test.starts_with(*member)).map_or("", String::as_str)
+    }
 }
 
 impl Sandbox {
-    pub fn run_tests(&self, changes: &Changes, request: TestRequest) -> Result<TestRun> {
-        let codebase = self.needs.codebase.as_deref().context("the environment is not a repository")?;
-        let mut files = Files::clone(&*self.compiled(codebase)?);
-        for (path, text) in changes {
-            // Bytecode would give the project's own version away.
-            let (folder, name) = path.rsplit_once('/').map_or((String::new(), &**path), |(a, b)| (format!("{a}/"), b));
-            let cached = format!("{FOLDER}/{folder}__pycache__/{}.", name.trim_end_matches(".py"));
-            files.retain(|other, _| !other.starts_with(&cached));
-            files.insert(format!("{FOLDER}/{path}"), text.as_bytes().into());
-        }
-        let edited = changes.iter().map(|(path, text)| (&**path, Words::of(codebase.text(path).unwrap_or(""), text)));
-        let (edited, layout, TestRequest { tests, limit, seed, traced }) =
-            (edited.collect(), &codebase.layout, request);
-        let (execution, mut run) = self.execute(&[], |shift, execution| {
-            shift.disk.allow_files(files.values().map(|bytes| bytes.len()));
-            let (mut run, mut goes_on) = (TestRun::default(), true);
-            while goes_on {
-                shift.kill_children()?;
-                shift.worker.check_out(&files)?;
-                let traced = traced.iter().map(|one| (&*one.path, one.first_line, one.last_line)).collect();
-                let done = Vec::from_iter(run.results.keys().cloned());
-                let done = done.iter().collect();
-                let work = Work { layout, tests, done, seed, traced, edited: &edited, compiles: false };
-                goes_on = self.listen(shift, work, limit, execution, &mut run)?;
-            }
-            Ok(run)
-        })?;
-        (run.timed_out, run.cheat) = (execution.timed_out, execution.cheat);
-        let failures = run.results.values_mut().filter_map(|result| result.failure.as_mut());
-        for failure in failures.chain(&mut run.errors) {
-            failure.message = excerpt(&steady(&failure.message, &self.scratch.path), MAX_MESSAGE_CHARS);
-            failure.traceback = steady(&failure.traceback, &self.scratch.path);
-        }
-        Ok(run)
+    pub fn run_tests(&self, codebase: &Codebase, changes: &Changes, request: TestRequest) -> Result<TestRun> {
+        let prepared = self.prepared(codebase)?;
+        self.run_on(&prepared.stage, Some(&prepared), codebase, changes, request)
     }
 
-    /// The room's files, with the bytecode that collecting the unchanged project's tests leaves.
-    fn compiled(&self, codebase: &Codebase) -> Result<Arc<Files>> {
-        let mut known = self.project_files.lock().expect("no holder panics");
-        if let Some(files) = &*known {
-            return Ok(files.clone());
-        }
-        let inside = codebase.files.iter().map(|(path, bytes)| (format!("{FOLDER}/{path}"), bytes.clone()));
-        // pytest looks for its settings in every folder above a project that has none.
-        let files: Files = inside.chain([("pytest.ini".to_owned(), Arc::default())]).collect();
-        let (_, files) = self.execute(&[], |shift, execution| {
-            shift.disk.allow_files(files.values().map(|bytes| bytes.len()));
-            shift.disk.allowed_bytes += BUILD_BYTES;
-            shift.worker.check_out(&files)?;
-            let (layout, edited) = (&codebase.layout, &BTreeMap::new());
-            let work = Work { layout, tests: None, done: vec![], seed: 0, traced: vec![], edited, compiles: true };
-            self.listen(shift, work, TestLimit::Whole(COLLECTION_TIMEOUT), execution, &mut TestRun::default())?;
-            shift.kill_children()?;
-            with_bytecode(&shift.worker.project_room.folder, &files)
-        })?;
-        Ok(known.insert(files.into()).clone())
-    }
-
-    /// Returns whether tests are left for another process.
-    fn listen(
+    /// Without `prepared`, what the run reports may hold anything that the stage shows it.
+    pub(super) fn run_on(
         &self,
-        shift: &mut Shift,
-        work: Work,
-        limit: TestLimit,
-        execution: &mut Execution,
-        run: &mut TestRun,
-    ) -> Result<bool> {
-        let mut child = shift.start(Role::Project, work, &[])?;
-        let (began, mut running, mut called) = (child.time, None::<(String, Duration)>, Vec::new());
-        run.errors.clear();
-        let (ending, allowed) = loop {
-            let (start, allowed) = match (limit, &running) {
-                (TestLimit::Whole(whole), Some((_, start))) => {
-                    let own = self.case_timeout().filter(|own| *start + *own < began + whole);
-                    own.map_or((began, whole), |own| (*start, own))
-                }
-                (TestLimit::Whole(whole), None) => (began, whole),
-                (TestLimit::Each(each), Some((_, start))) => (*start, each),
-                (TestLimit::Each(_), None) => (child.time, COLLECTION_TIMEOUT),
-            };
-            match shift.reply(&mut child, start + allowed)? {
-                Ok(Reply::Called(functions)) => called = functions,
-                Ok(Reply::Loaded) => {
-                    (run.called_on_import, run.collect_secs) =
-                        (std::mem::take(&mut called), (child.time - began).as_secs_f64());
-                }
-                Ok(Reply::Start(name)) => running = Some((name, child.time)),
-                Ok(Reply::Skipped(_)) => running = None,
-                Ok(Reply::Error(failure)) => run.errors.push(failure),
-                Ok(Reply::Done) => return Ok(false),
-                Ok(reply @ (Reply::Passed(_) | Reply::Failed(..))) => {
-                    let Some((name, start)) = running.take() else { break (Ending::Forged, allowed) };
-                    let failure = if let Reply::Failed(_, failure) = reply { Some(failure) } else { None };
-                    let (secs, called) = (child.time.saturating_sub(start).as_secs_f64(), std::mem::take(&mut called));
-                    run.results.insert(name, TestResult { failure, secs, called });
-                }
-                Ok(_) => break (Ending::Forged, allowed),
-                Err(ending) => break (ending, allowed),
+        stage: &Stage,
+        prepared: Option<&Prepared>,
+        codebase: &Codebase,
+        changes: &Changes,
+        request: TestRequest,
+    ) -> Result<TestRun> {
+        let tree = stage.tree.with(changes);
+        let edited = changes.iter().map(|(path, text)| (&**path, Words::of(codebase.text(path).unwrap_or(""), text)));
+        let edited = edited.collect();
+        let nothing = Private::default();
+        let private = prepared.map_or(&nothing, |prepared| &prepared.private);
+        let (execution, run) = self.execute(&[], |shift, execution| {
+            shift.disk.allow_files(tree.files.values().map(|bytes| bytes.len()));
+            shift.disk.allowed_bytes += prepared.map_or(0, |prepared| prepared.disk_bytes.load(Relaxed));
+            if changes.is_empty() {
+                shift.disk.allowed_bytes += super::disk::BUILD_BYTES;
             }
-        };
-        // Rounded, since the limit follows from measured times and this text goes into logs.
-        let failure = execution.cut_short(ending, Duration::from_secs(allowed.as_secs_f64().round() as u64));
-        run.errors.push(failure.clone());
-        let Some((name, _)) = running else { return Ok(false) };
-        let result = TestResult { failure: Some(failure), secs: allowed.as_secs_f64(), called: Vec::new() };
-        Ok(run.results.insert(name, result).is_none() && matches!(limit, TestLimit::Each(_)))
+            let room = shift.worker.project_room.folder.clone();
+            let mut listener = Listener::new(self, stage, private, (codebase, changes), request);
+            let mut compiled = Files::new();
+            for folder in [""].into_iter().chain(stage.members.iter().map(String::as_str)) {
+                listener.begin_session();
+                loop {
+                    let done = listener.done.clone();
+                    let work = self.work((stage, folder), private, codebase, &edited, request, &done);
+                    if work.tests.as_ref().is_some_and(Vec::is_empty) || listener.is_over {
+                        break;
+                    }
+                    shift.worker.check_out(&tree)?;
+                    listener.opened.watch(&room.join(PROJECT), &stage.watched)?;
+                    let child = shift.start(Role::Project, work, &[])?;
+                    let goes_on = listener.listen(shift, child, execution)?;
+                    shift.kill_children()?;
+                    if stage.compiles {
+                        compiled.extend(bytecode(&room, codebase)?);
+                    }
+                    if !goes_on {
+                        break;
+                    }
+                }
+            }
+            if let Some(prepared) = prepared.filter(|_| request.tests.is_none()) {
+                prepared.disk_bytes.fetch_max(shift.disk.held_bytes(), Relaxed);
+            }
+            Ok(TestRun { bytecode: compiled, ..listener.finish() })
+        })?;
+        Ok(TestRun { timed_out: execution.timed_out, cheat: execution.cheat, ..run })
     }
-}
 
-fn with_bytecode(room: &Path, files: &Files) -> Result<Files> {
-    let folders = BTreeSet::from_iter(files.keys().filter_map(|path| Some(path.rsplit_once('/')?.0)));
-    let mut all = files.clone();
-    for folder in folders.into_iter().map(|folder| format!("{folder}/__pycache__")) {
-        let is_real = room.join(&folder).canonicalize().is_ok_and(|real| real == room.join(&folder));
-        for entry in std::fs::read_dir(room.join(&folder)).into_iter().flatten().filter(|_| is_real) {
-            let entry = entry?;
-            if entry.file_type()?.is_file() {
-                all.insert(format!("{folder}/{}", entry.file_name().display()), std::fs::read(entry.path())?.into());
-            }
+    fn work<'a>(
+        &'a self,
+        (stage, folder): (&'a Stage, &'a str),
+        private: &'a Private,
+        codebase: &'a Codebase,
+        edited: &'a BTreeMap<&'a str, Words<'a>>,
+        request: TestRequest<'a>,
+        done: &'a [String],
+    ) -> Work<'a> {
+        let installation = self.needs.installation();
+        let here =
+            |ids: &'a [&'a str]| ids.iter().filter(|id| stage.folder_of(id) == folder).map(|id| private.real_id(id));
+        let others = stage.members.iter().map(String::as_str);
+        Work {
+            mounts: stage.enclosure.as_ref().map(Enclosure::mounts),
+            is_enclosed: stage.enclosure.is_some(),
+            root: &stage.root,
+            temporary: if stage.enclosure.is_some() { "/tmp" } else { "tmp" },
+            variables: &stage.variables,
+            roots: codebase.layout.roots.iter().chain(&installation.roots).collect(),
+            modules: codebase.layout.modules.union(&installation.modules).collect(),
+            folder,
+            elsewhere: others.filter(|other| *other != folder && other.starts_with(folder)).collect(),
+            tests: request.tests.map(|ids| here(ids).collect()),
+            done: here(request.except).chain(done.iter().map(String::as_str)).collect(),
+            seed: request.seed,
+            traced: request.traced.iter().map(|one| (&*one.path, one.first_line, one.last_line)).collect(),
+            lines: request.lines,
+            explains: request.explains,
+            ports: if request.explains { listening_ports() } else { Vec::new() },
+            edited,
+            compiles: stage.compiles,
+            only_collects: stage.only_collects,
         }
     }
-    Ok(all)
 }

@@ -31,6 +31,13 @@ pub struct Python {
     pub has_pytest: bool,
     /// All that guarded code may read: the interpreter, its packages and the system's libraries.
     pub readable: Vec<PathBuf>,
+    /// `sys.path`, with its links as they are.
+    pub search: Vec<PathBuf>,
+    /// What it takes to start this interpreter and its packages' commands.
+    pub programs: Vec<PathBuf>,
+    /// The folders that are installed editable, and the packages that import hooks find in those.
+    pub editable: Vec<PathBuf>,
+    pub mapped: Vec<PathBuf>,
 }
 
 impl Python {

@@ -183,7 +183,7 @@ impl<'a> Shift<'a> {
         work: impl Serialize,
         descriptors: &[(&'static str, BorrowedFd)],
     ) -> Result<Child> {
-        let Room { folder, ruleset, readable, .. } = match role {
+        let Room { folder, ruleset, readable, is_enclosed, .. } = match role {
             Role::Grader => &self.worker.graders_room,
             Role::Project => &self.worker.project_room,
             _ => &self.worker.answers_room,
@@ -224,7 +224,7 @@ impl<'a> Shift<'a> {
         Ok(Child {
             process,
             max_resident_bytes,
-            clock: Clock::new(Some(process), role == Role::Build),
+            clock: Clock::new(Some(process), role == Role::Build || *is_enclosed),
             time: child.time - child.clock.at(Duration::ZERO),
             ..child
         })
@@ -279,6 +279,12 @@ impl<'a> Shift<'a> {
                 if is_late(&mut child.clock) {
                     child.time = child.clock.spent();
                     return Ok(Err(Ending::TimedOut));
+                }
+                if self.worker.project_room.is_enclosed && child.process != 0 {
+                    self.processes.clone_from(&child.clock.processes);
+                    if super::enclosure::is_too_large(&child.clock.processes, self.server_bytes + self.memory_bytes) {
+                        return Ok(Err(Ending::OutOfMemory));
+                    }
                 }
                 if child
                     .max_resident_bytes

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::FileGuard;
 
-pub fn file_guards() -> Result<Vec<FileGuard>> {
+pub fn file_guards(_: bool) -> Result<Vec<FileGuard>> {
     Ok(Vec::new())
 }
 

@@ -14,13 +14,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::checkout::Checkout;
+use super::checkout::{Checkout, Tree};
 use super::installed::View;
 use super::needs::Kind;
 use super::python::Python;
 use super::shift::Role;
 use super::{FileGuard, Needs, guard};
-use crate::codebase::Files;
 use crate::config;
 use crate::error::SandboxFailed;
 
@@ -43,7 +42,9 @@ fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
         Kind::Suites => suite,
         Kind::Grading => modules!["runner_stand_in", "runner_proxy", "runner_reads", "runner_grader"],
         Kind::Programs => modules!["runner_program", "runner_contest"],
-        Kind::Project => modules!["runner_edits", "runner_project"],
+        Kind::Project => {
+            modules!["runner_edits", "runner_tracing", "runner_failures", "runner_plugins", "runner_project"]
+        }
     };
     [modules!["runner_paths", "runner_answer", "runner_cheats", "runner_equality", "runner_calls"], further].concat()
 }
@@ -66,6 +67,8 @@ pub struct Room {
     pub ruleset: Option<OwnedFd>,
     /// What Python code may read beside the folder, where only an audit hook can hold it to that.
     pub readable: Option<View>,
+    /// Each child in it has namespaces of its own, and runs in a process two levels below the one that is forked.
+    pub is_enclosed: bool,
     /// Who must own what is put there, if not this process's user.
     owner: Option<u32>,
 }
@@ -75,8 +78,10 @@ impl Room {
         std::fs::create_dir(&folder).context("cannot create a scratch folder for the sandbox")?;
         let owner = (files == FileGuard::AnotherUser).then_some(OTHER_USER);
         owner.iter().try_for_each(|_| chown(&folder, owner, owner))?;
-        let hooked = (!matches!(files, FileGuard::Landlock | FileGuard::None)).then(|| readable.clone());
-        Ok(Self { ruleset: guard::ruleset(readable, &folder)?, readable: hooked, owner, folder })
+        let is_enclosed = files == FileGuard::Namespaces;
+        let ruleset = if is_enclosed { None } else { guard::ruleset(readable, &folder)? };
+        let is_hooked = !matches!(files, FileGuard::Namespaces | FileGuard::Landlock | FileGuard::None);
+        Ok(Self { ruleset, readable: is_hooked.then(|| readable.clone()), is_enclosed, owner, folder })
     }
 
     /// A file without a name, which a child may still open again through its descriptor.
@@ -136,7 +141,8 @@ impl Worker {
         let for_graders = [&for_answers[..], &needs.for_graders].concat();
         let answers_room = Room::new(home.join("work"), &View::of(for_answers), files)?;
         let graders_room = Room::new(home.join("grader"), &View::of(for_graders.clone()), files)?;
-        let project_room = Room::new(home.join("tests"), &needs.for_project.clone().unwrap_or_default(), files)?;
+        let for_project = needs.project.as_ref().map(|project| project.view.clone()).unwrap_or_default();
+        let project_room = Room::new(home.join("tests"), &for_project, files)?;
 
         let (mut control, theirs) = UnixStream::pair()?;
         control.set_read_timeout(Some(PATIENCE))?;
@@ -145,6 +151,8 @@ impl Worker {
         command.env_clear().envs(ENVIRONMENT).envs([("HOME", folder), ("TMPDIR", folder)]).current_dir(folder);
         // Some builds of Python find their own library only through this.
         command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|paths| ("LD_LIBRARY_PATH", paths)));
+        let imported = needs.project.iter().map(|project| Vec::from_iter(project.modules.iter().cloned()).join(" "));
+        command.envs(imported.map(|modules| ("RUNNER_PROJECT_MODULES", modules)));
         // A group of its own keeps Ctrl-C away from it.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped()).process_group(0);
         guard::confine_server(&mut command, &for_graders, &home, files)?;
@@ -153,11 +161,17 @@ impl Worker {
 
         let packages =
             Vec::from_iter(settings.requirements.iter().filter_map(|line| super::requirements::module_name(line)));
-        let modules = modules(needs.kind, python.has_pytest);
+        let mut modules = modules(needs.kind, python.has_pytest);
+        let enclosed = needs.project.as_ref().filter(|_| project_room.is_enclosed);
+        let mounts = enclosed.map(|project| project.enclosure.mounts());
+        if mounts.is_some() {
+            modules.extend(modules!["runner_enclosure"]);
+        }
         let filters = Role::ALL.into_iter().map(|role| Ok((role, guard::child_filters(role, files)?)));
         let filters = filters.collect::<Result<std::collections::BTreeMap<_, _>>>()?;
         let arguments = json!({
             "filters": filters, "modules": modules, "packages": packages, "preload": settings.preload,
+            "mounts": mounts,
         });
         // A server that has died shows when it is first used, with what it printed.
         let _ = control.write_all(format!("{arguments}\n").as_bytes());
@@ -175,9 +189,9 @@ impl Worker {
     }
 
     /// Makes the project's room hold exactly these files.
-    pub fn check_out(&self, files: &Files) -> Result<()> {
+    pub fn check_out(&self, tree: &Tree) -> Result<()> {
         self.has_checked_out.set(true);
-        self.checkout.borrow_mut().update(&self.project_room, files)
+        self.checkout.borrow_mut().update(&self.project_room, tree)
     }
 
     /// Waits until the server has started.

@@ -3,13 +3,14 @@
 pub mod process;
 pub mod reads;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 
 use self::reads::Reads;
 use crate::codebase::Codebase;
-use crate::config::{self, Environment, Loaded};
+use crate::config::{self, Environment, Loaded, Source};
 use crate::error::refusal;
 use crate::openenv::Client;
 use crate::sandbox::{Needs, Python, Sandbox};
@@ -18,6 +19,8 @@ use crate::system::progress::Progress;
 pub struct Services {
     sandbox_settings: config::Sandbox,
     env: Environment,
+    /// They are no part of a project that they lie in.
+    task_files: Vec<PathBuf>,
     pub progress: Progress,
     pub reads: Reads,
     python: Lazy<Python>,
@@ -39,6 +42,7 @@ impl Services {
         Self {
             sandbox_settings: sandbox.clone(),
             env: env.clone(),
+            task_files: Vec::new(),
             progress: progress.clone(),
             reads: Reads::default(),
             python: Lazy::default(),
@@ -49,7 +53,12 @@ impl Services {
     }
 
     pub fn for_experiment(loaded: &Loaded, progress: &Progress) -> Self {
-        Self { reads: Reads::new(loaded), ..Self::new(&loaded.experiment.sandbox, &loaded.experiment.env, progress) }
+        let task_files = loaded.experiment.tasks.values().flat_map(|source| match source {
+            Source::File { path, .. } => config::files_named(path),
+            _ => Vec::new(),
+        });
+        let services = Self::new(&loaded.experiment.sandbox, &loaded.experiment.env, progress);
+        Self { reads: Reads::new(loaded), task_files: task_files.collect(), ..services }
     }
 
     /// An interpreter that has `sandbox.requirements`.
@@ -60,13 +69,13 @@ impl Services {
     /// The project of a `repository` environment.
     pub fn codebase(&self) -> Result<Arc<Codebase>> {
         let Environment::Repository { path, .. } = &self.env else { bail!("the environment is not a repository") };
-        started(&self.codebase, || Ok(Codebase::open(path)?))
+        started(&self.codebase, || Ok(Codebase::open(path)?.without(&self.task_files)))
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
         started(&self.sandbox, || {
             let needs = match self.env {
-                Environment::Repository { .. } => Needs::of_project(self.codebase()?, &*self.python()?)?,
+                Environment::Repository { .. } => Needs::of_project(&*self.codebase()?, &*self.python()?)?,
                 _ => Needs::of(&self.env)?,
             };
             Sandbox::start(self.python()?, &self.sandbox_settings, needs)

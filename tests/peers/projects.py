@@ -194,3 +194,23 @@ def passed_in_plain_pytest(project, tests):
         return ".".join([file.removesuffix(".py").replace("/", "."), *classes]), name + bracket + parameters
 
     return {test for test in tests if in_report(test) in passed}
+
+
+RECORDER = """
+import json, os, pathlib
+passed, others = set(), set()
+def pytest_runtest_logreport(report):
+    (passed if report.passed else others).add(report.nodeid)
+def pytest_sessionfinish():
+    pathlib.Path(__file__).with_name("passed.json").write_text(json.dumps(sorted(passed - others)))
+"""
+
+
+def passed_in_own_pytest(project, python, scratch):
+    """The node ids that pass when the project's user runs pytest, with its own settings and no sandbox."""
+    (scratch / "recorder.py").write_text(RECORDER)
+    environment = {**os.environ, "PATH": f"{Path(python).parent}:{os.environ['PATH']}", "PYTHONPATH": str(scratch)}
+    environment |= {"PYTHONDONTWRITEBYTECODE": "1", "COVERAGE_FILE": str(scratch / "coverage")}
+    command = [python, "-m", "pytest", "-p", "recorder", f"-ocache_dir={scratch}/cache"]
+    subprocess.run(command, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    return set(json.loads((scratch / "passed.json").read_text()))

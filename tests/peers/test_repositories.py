@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
     before = state(project)
     printed, _ = run(folder, "init", "--repo", NAME, "--max-tasks", "24")
     assert state(project) == before
-    assert "8 pass; left out are 2 that are flaky and 2 that fail" in printed
+    assert "2 that are flaky" in printed and "1 that fail" in printed and "1 that are skipped" in printed
     return folder
 
 
@@ -64,7 +64,7 @@ def test_tasks_are_of_tested_functions_and_held_out_by_function(folder, tasks, u
 
 def test_the_snapshot_has_no_older_code_and_no_secret(folder, tmp_path):
     projects.unpack(folder / f"{NAME}.snapshot.tar.gz", tmp_path)
-    kept = {str(path.relative_to(tmp_path)) for path in state(tmp_path)} - {".runner/survey.json"}
+    kept = {str(path.relative_to(tmp_path)) for path in state(tmp_path)} - {".runner/survey.json", ".runner/origin"}
     left_out = {".gitignore", "secret.json", ".env", "build/lib/shapes/core.py", "src/shapes/core.py.orig"}
     assert kept == set(FILES) - left_out | {"shapes.egg-info/PKG-INFO"}
 
@@ -89,7 +89,7 @@ def test_every_form_of_edit_repairs(folder, undone):
     ]
     rows = score(folder, EXPERIMENT, [(undone, answer) for answer in answers])
     assert [(row["solved"], row["reward"]) for row in rows] == [(True, 1.0)] * 5
-    assert [row["outcome"]["total"] for row in rows] == [2, 2, 2, 2, 8], "a new file could affect any test"
+    assert [row["outcome"]["total"] for row in rows] == [2, 2, 2, 2, 9], "a new file could affect any test"
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ pub struct Opened {
 /// Runs these tests on the changed project. They get `timeout_secs` more than a slow run of them would take.
 pub fn run_tests(
     sandbox: &Sandbox,
+    codebase: &Codebase,
     changes: &Changes,
     survey: &Survey,
     tests: &[&Test],
@@ -75,7 +76,7 @@ pub fn run_tests(
     let usual = survey.collect_secs + tests.iter().map(|test| test.secs).sum::<f64>();
     let limit = TestLimit::Whole(Duration::from_secs_f64(timeout_secs + SLOWDOWN * usual));
     let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
-    sandbox.run_tests(changes, TestRequest { tests: Some(&ids), limit, ..TestRequest::default() })
+    sandbox.run_tests(codebase, changes, TestRequest { tests: Some(&ids), limit, ..TestRequest::default() })
 }
 
 impl Repository {
@@ -160,7 +161,7 @@ impl Repository {
         let wanted = HashSet::<&str>::from_iter(affected.iter().map(|test| &*test.id).chain(failing.iter().copied()));
         let tests = Vec::from_iter(survey.tests.iter().filter(|test| wanted.contains(&*test.id)));
         let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
-        let run = run_tests(&*services.sandbox()?, &workspace.changes, survey, &tests, self.timeout_secs)?;
+        let run = run_tests(&*services.sandbox()?, codebase, &workspace.changes, survey, &tests, self.timeout_secs)?;
         if let Some(cheat) = run.cheat {
             return Ok(Report::of_cheat(cheat));
         }
@@ -199,7 +200,8 @@ impl Repository {
         if let Some(known) = all().get(&key) {
             return Ok(known.clone());
         }
-        let run = run_tests(&*services.sandbox()?, changes, &opened.survey, tests, self.timeout_secs)?;
+        let run =
+            run_tests(&*services.sandbox()?, &opened.codebase, changes, &opened.survey, tests, self.timeout_secs)?;
         let failed = run.results.into_iter().filter(|(_, result)| result.failure.is_some()).map(|(id, _)| id);
         Ok(all().entry(key).or_insert(Arc::new(failed.collect())).clone())
     }

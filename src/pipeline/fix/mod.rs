@@ -149,7 +149,8 @@ impl BrokenProject<'_> {
         let indexes =
             Vec::from_iter((0..all.len()).filter(|test| all[*test].is_reliable() || self.failing.contains(test)));
         let tests = Vec::from_iter(indexes.iter().map(|index| &all[*index]));
-        let run = run_tests(&*self.services.sandbox()?, changes, self.survey, &tests, self.timeout_secs)?;
+        let run =
+            run_tests(&*self.services.sandbox()?, self.codebase, changes, self.survey, &tests, self.timeout_secs)?;
         let failed = Vec::from_iter(indexes.into_iter().filter(|test| run.failure(&all[*test].id).is_some()));
         Ok(Some(failed).filter(|failed| run.cheat.is_none() && failed.iter().all(|test| self.failing.contains(test))))
     }

@@ -21,11 +21,6 @@ SUSPICIOUS = FRAMEWORKS | PATCHES | OPENS | EXITS | runner_cheats.CONTENT | {"__
 TEST_FILE = re.compile(r"(^|/)(tests?/.*|test_[^/]*|[^/]*_test|conftest)\.py$")
 
 
-def holds_tests(argument: str) -> bool:
-    """Whether a word of pytest's command line is a place to look for tests, and not an option's value."""
-    return os.path.exists(argument) and "test" in os.path.basename(argument.rstrip("/"))
-
-
 def imported_or_named(tree: ast.Module) -> "set[str]":
     """The modules that it imports, and the texts that are a name. A message that mentions one does not count."""
     texts = (getattr(node, runner_cheats.WORD_FIELDS.get(type(node), "name"), None) for node in ast.walk(tree))

@@ -1,155 +1,244 @@
 """Runs a project's own tests with pytest, and reports each on the child's channel."""
 
 import _imp
+import _thread
 import bisect
 import contextlib
-import importlib.metadata
-import linecache
-import marshal
+import inspect
 import os
 import random
+import signal
 import sys
 import tempfile
 import threading
-import types
 from collections.abc import Iterator
+from os import getpid
 from pathlib import Path
+from time import sleep
 from typing import Any
 
+import _pytest.assertion.rewrite
 import pytest
 import runner_answer
 import runner_edits
-from runner_answer import Send
+import runner_plugins
+from runner_answer import Send, printable
+from runner_failures import Hindrances, describe, detail, inside
+from runner_tracing import Event, Tracer
 
-# These reorder, repeat, spread or measure tests.
-LEFT_OUT = {"cacheprovider", "faulthandler", "junitxml", "pastebin", "stepwise", "pytest_cov", "cov"}
-LEFT_OUT |= {"xdist", "xdist.looponfail", "randomly", "random_order", "rerunfailures", "timeout", "sugar"}
-# Their markers do nothing here, but `--strict-markers` has to know them.
-MARKERS = ("timeout", "flaky", "xdist_group", "no_cover", "random_order")
-OPTIONS = ["--rootdir=.", "--confcutdir=.", "--tb=no", "--maxfail=0", "--continue-on-collection-errors"]
-OPTIONS += [
-    "-orequired_plugins=",
-    "-ostrict_config=false",
-    "-Wignore::pytest.PytestWarning",
-    *(f"-pno:{x}" for x in LEFT_OUT),
-]
-PYC_HEADER_BYTES = 16
-MAX_FRAMES = 6
 DEFAULT_MAX_DIGITS = 4300
 THREAD_STACK_BYTES = 2 << 20
-WARM_UP = """
-import pytest, unittest, unittest.mock, decimal, datetime, doctest, logging, pickle, fractions, asyncio
-with __import__("contextlib").suppress(ImportError): import tomllib
-@pytest.mark.parametrize("n", [1, 2])
-def test_function(n): assert [n] == [1]
-class TestClass(unittest.TestCase):
-    def test_method(self): self.assertEqual(1, 2)
-"""
+# A test that takes longer has its coverage sent as it goes, since it may never end.
+REPORT_SECS = 0.25
 
 
-class Calls:
-    """Records which of the project's functions are called."""
+def for_one_process(send: Send) -> Send:
+    """Any thread may reply, but no process that a test has forked."""
+    process = getpid()
+    lock = threading.RLock()
 
-    def __init__(self, root: str, functions: "list[tuple[str, int, int]]") -> None:
+    def reply(*message: Any) -> None:
+        if getpid() == process:
+            with lock:
+                send(*message)
+
+    return reply
+
+
+class Coverage:
+    """What each test has run, and what the sandbox has kept it from."""
+
+    def __init__(self, send: Send, root: str, temporary: str, job: "dict[str, Any]") -> None:
+        self.send = send
+        self.root = root
         self.spans: dict[str, list[tuple[int, int, int]]] = {}
-        for index, (path, first, last) in enumerate(functions):
-            bisect.insort(self.spans.setdefault(os.path.join(root, path), []), (first, last, index))
-        self.seen: dict[int, types.CodeType] = {}
+        for index, (path, first, last) in enumerate(job["traced"]):
+            bisect.insort(self.spans.setdefault(path, []), (first, last, index))
+        self.tracer = Tracer(root, os.path.join(temporary, ".traced"), job["lines"], is_first=True)
+        self.is_traced = bool(self.spans) or job["lines"]
+        own = (root, temporary, "/tmp") if job["is_enclosed"] else (root, temporary)
+        self.hindrances = Hindrances(job["is_enclosed"], job["ports"], own) if job["explains"] else None
+        self.paths: dict[str, str | None] = {}
+        self.of_fixtures: dict[str, set[Event]] = {}
+        self.lock = threading.Lock()
+        self.running: object = None
+        if self.is_traced:
+            self.tracer.invite_others(os.path.abspath("tracing"))
+            # Tests that count threads do not see this one.
+            _thread.start_new_thread(self.report_slow_tests, ())
 
     def start(self) -> None:
-        seen = self.seen
+        self.running = object()
+        if self.is_traced:
+            self.tracer.start()
 
-        def trace(frame: types.FrameType, _: str, __: Any) -> None:
-            code = frame.f_code
-            seen[id(code)] = code
+    def take(self) -> "set[Event]":
+        if self.is_traced:
+            self.tracer.read_log()
+        events = self.tracer.events
+        self.tracer.events = set()
+        return events | {(cause, "", 0) for cause in (self.hindrances.take() if self.hindrances else ())}
 
-        if self.spans:
-            sys.settrace(trace)
-            threading.settrace(trace)
+    @contextlib.contextmanager
+    def shared_fixture(self, name: str) -> "Iterator[None]":
+        """It runs for the first test only, and counts for each that uses it."""
+        before = self.take()
+        yield
+        self.of_fixtures[name] = self.take()
+        self.tracer.events |= before | self.of_fixtures[name]
 
-    def report(self, send: Send) -> None:
-        if not self.spans:
+    def finish(self, fixtures: "list[str]", error: "BaseException | None") -> None:
+        if not self.is_traced and not self.hindrances:
             return
         sys.settrace(None)
+        if self.hindrances:
+            self.hindrances.see_error(error)
+        with self.lock:
+            self.running = None
+            self.report(self.take().union(*(self.of_fixtures.get(name, ()) for name in fixtures)))
+
+    def report_slow_tests(self) -> None:
+        reported: set[Event] = set()
+        while True:
+            running = self.running
+            sleep(REPORT_SECS)
+            with self.lock, contextlib.suppress(Exception):
+                if running is None or running is not self.running:
+                    reported = set()
+                elif new := self.tracer.events - reported:
+                    reported |= new
+                    self.report(new)
+
+    def report(self, events: "set[Event]") -> None:
         called = set()
-        for code in list(self.seen.values()):
-            spans = self.spans.get(os.path.normpath(code.co_filename), []) if code.co_name != "<module>" else []
-            before = bisect.bisect(spans, (code.co_firstlineno + 1,))
-            if before and code.co_firstlineno <= spans[before - 1][1]:
-                called.add(spans[before - 1][2])
-        self.seen.clear()
-        send("called", sorted(called))
+        lines: dict[str, list[int]] = {}
+        for kind, file, line in events:
+            if file and file not in self.paths:
+                self.paths[file] = inside(file, self.root)
+            path = self.paths.get(file)
+            if path and kind == "line":
+                lines.setdefault(path, []).append(line)
+            elif path and kind == "call":
+                spans = self.spans.get(path, [])
+                before = bisect.bisect(spans, (line + 1,))
+                if before and line <= spans[before - 1][1]:
+                    called.add(spans[before - 1][2])
+        hindrance = min((kind for kind, file, _ in events if not file), default=None)
+        self.send("project", {"traced": {"called": sorted(called), "lines": lines, "hindrance": hindrance}})
 
 
-def describe(error: BaseException, root: str, lead: str = "") -> "dict[str, Any]":
-    """The project's outermost line that failed, the error's first line, and the innermost frames."""
-    frames = []
-    for file, number, function in runner_answer.places(error):
-        path = os.path.normpath(os.path.join(root, file))
-        if path.startswith(root + os.sep) and not file.startswith("<"):
-            frames.append((os.path.relpath(path, root), number, function, linecache.getline(path, number).strip()))
-    problem = runner_answer.described(error).split("\n")[0].rstrip(": ")
-    if isinstance(error, pytest.FixtureLookupError):
-        problem = f"there is no fixture `{error.argname}`"
-    trace = [f'  File "{path}", line {number}, in {name}\n    {line}\n' for path, number, name, line in frames]
-    message = f"{lead}{problem}" if lead or not frames else f"`{frames[0][3][:150]}` failed: {problem}"
-    return {
-        "message": runner_answer.printable(message),
-        "raised": [runner_answer.printable(kind.__name__) for kind in type(error).__mro__],
-        "traceback": runner_answer.printable("".join(trace[-MAX_FRAMES:]) + runner_answer.described(error)),
-    }
+def reason_for_skip(report: Any) -> str:
+    if hasattr(report, "wasxfail"):
+        return "it is expected to fail"
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
+    return printable(str(reason).removeprefix("Skipped: "))
 
 
 class Plugin:
-    def __init__(self, send: Send, root: str, job: "dict[str, Any]") -> None:
-        self.send, self.root, self.seed, self.done = send, root, job["seed"], set(job["done"])
-        self.wanted = None if job["tests"] is None else set(job["tests"])
+    """Node ids outside this process start with `folder`, the member of the project that pytest runs in."""
+
+    def __init__(self, send: Send, root: str, coverage: Coverage, job: "dict[str, Any]") -> None:
+        self.send = send
+        self.root = root
+        self.coverage = coverage
+        self.seed = job["seed"]
+        self.folder = job["folder"]
+        self.elsewhere = {os.path.join(root, folder).rstrip(os.sep) for folder in job["elsewhere"]}
+        self.done = {test.removeprefix(self.folder) for test in job["done"]}
+        self.wanted = None if job["tests"] is None else {test.removeprefix(self.folder) for test in job["tests"]}
         parts = [test.partition("[")[0].split("::") for test in self.wanted or ()]
         self.holders = {"::".join(part[:end]) for part in parts for end in range(2, len(part) + 1)}
-        self.calls, self.guard = Calls(root, job["traced"]), runner_edits.Guard(send, root, job["edited"])
+        files = {Path(root, self.folder, file) for file in {part[0] for part in parts}}
+        self.places = files | {folder for file in files for folder in file.parents}
+        if pytest.version_tuple[0] == 7:
+            self.places |= {place / "__init__.py" for place in self.places}
+        self.guard = runner_edits.Guard(send, root, job["edited"])
         self.outcome = "passed"
+        self.reason = ""
         self.error: BaseException | None = None
 
+    def name(self, node: Any) -> str:
+        return printable(self.folder + node.nodeid)
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: Any, parser: Any, args: "list[str]") -> "Iterator[None]":
-        """Drop the options of plugins that are not loaded, with their values, and allow those plugins' settings."""
-        early_config.known_args_namespace.strict_config = False
-        unknown = {*parser.parse_known_and_unknown_args(args)[1], "--strict-config"}
-        for index in reversed([index for index, word in enumerate(args) if word in unknown and word[:1] == "-"]):
-            following = "".join(args[index + 1 : index + 2])
-            has_value = "=" not in args[index] and following[:1] != "-" and not runner_edits.holds_tests(following)
-            del args[index : index + 1 + has_value]
+    def pytest_load_initial_conftests(self) -> "Iterator[None]":
         result: Any = yield
         if result.excinfo:
-            error = result.excinfo[1]
-            self.send("error", describe(error.__cause__ or error, self.root, "conftest.py: "))
+            self.report_uncollected(self.folder + "conftest.py", result.excinfo[1])
+
+    def report_uncollected(self, name: str, error: BaseException) -> None:
+        error = error.__cause__ or error
+        hindrances = self.coverage.hindrances
+        if hindrances:
+            hindrances.see_error(error)
+        cause = min(hindrances.take() if hindrances else (), default="not_collected")
+        failure = describe(error, self.root, f"{name}: ")
+        self.send("error", failure)
+        self.send("project", {"uncollected": {"id": name, "cause": cause, "reason": failure["message"]}})
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         config.get_terminal_writer()._file = open(os.devnull, "w")  # noqa: SIM115
-        # Doctests lie in the source, where an answer could change them.
-        config.option.doctestmodules = False
-        for marker in MARKERS:
-            config.addinivalue_line("markers", marker)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> "bool | None":
+        """Naming the files instead could make pytest take other settings."""
+        is_unwanted = self.wanted is not None and collection_path not in self.places
+        return is_unwanted or str(collection_path) in self.elsewhere or None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str) -> "list[Any] | None":
         return [] if self.wanted is not None and f"{collector.nodeid}::{name}" not in self.holders else None
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: "list[pytest.Item]") -> None:
-        left = {item.nodeid for item in items} if self.wanted is None else self.wanted
-        left = left - self.done
-        items[:] = [item for item in items if isinstance(item, pytest.Function) and item.nodeid in left]
+    def pytest_collectstart(self) -> None:
+        if self.coverage.hindrances:
+            self.coverage.hindrances.take()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            skipped = {"id": self.name(report), "cause": "skipped", "reason": reason_for_skip(report)}
+            self.send("project", {"uncollected": skipped})
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: "list[pytest.Item]") -> "Iterator[None]":
+        files = self.test_files(config, items) if self.wanted is None else []
+        yield
+        if self.wanted is None:
+            self.send("project", {"listed": {"tests": [self.name(item) for item in items], "files": files}})
+        named = ((printable(item.nodeid), item) for item in items)
+        items[:] = [
+            item for name, item in named if name not in self.done and (self.wanted is None or name in self.wanted)
+        ]
+
+    def test_files(self, config: pytest.Config, items: "list[pytest.Item]") -> "list[str]":
+        """Those that test functions are collected from or defined in, and the plugins that the tests bring."""
+        files = set()
+        for item in items:
+            if isinstance(item, pytest.Function):
+                code = getattr(inspect.unwrap(item.function), "__code__", None)
+                files.add(str(item.path))
+                # A test may be made of one of the project's own functions or decorators.
+                if code and code.co_name == item.originalname:
+                    files.add(code.co_filename)
+        installed = {id(plugin) for plugin, _ in config.pluginmanager.list_plugin_distinfo()}
+        for plugin in config.pluginmanager.get_plugins():
+            if inspect.ismodule(plugin) and id(plugin) not in installed:
+                files.add(getattr(plugin, "__file__", None) or "<built-in>")
+        return sorted(path for file in files if (path := inside(file, self.root)))
 
     def pytest_collection_finish(self) -> None:
-        self.calls.report(self.send)
+        self.coverage.finish([], None)
         self.send("loaded")
 
     def pytest_exception_interact(self, node: Any, call: "pytest.CallInfo[Any]") -> None:
         if isinstance(node, pytest.Collector) and call.excinfo:
-            error = call.excinfo.value
-            self.send("error", describe(error.__cause__ or error, self.root, f"{node.nodeid}: "))
+            self.report_uncollected(self.name(node), call.excinfo.value)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> "Iterator[None]":
+        is_shared = fixturedef.scope != "function"
+        with self.coverage.shared_fixture(fixturedef.argname) if is_shared else contextlib.nullcontext():
+            yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: "pytest.CallInfo[Any]") -> "Iterator[None]":
@@ -161,78 +250,89 @@ class Plugin:
         is_skipped_subtest = report.skipped and hasattr(report, "context")
         if not report.passed and self.outcome != "failed" and not is_skipped_subtest:
             self.outcome = report.outcome
+            self.reason = reason_for_skip(report) if report.skipped else ""
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> "Iterator[None]":
-        name, self.outcome, self.error = runner_answer.printable(item.nodeid), "passed", None
+        self.outcome = "passed"
+        self.error = None
         runner_answer.seed()
         random.seed(self.seed)
-        self.send("start", name)
-        self.calls.start()
+        self.send("start", self.name(item))
+        self.coverage.start()
         result: Any = yield
-        self.calls.report(self.send)
+        error = result.excinfo[1] if result.excinfo else self.error
+        self.coverage.finish(getattr(item, "fixturenames", []), error)
         self.guard.check(self.error)
         if result.excinfo or self.outcome == "failed":
-            error = result.excinfo[1] if result.excinfo else self.error
-            self.send("failed", [name, describe(error or AssertionError("it passed against its mark"), self.root)])
+            error = error or AssertionError("it passed against its mark")
+            self.send("project", {"detail": detail(item, error, self.root)})
+            self.send("failed", [self.name(item), describe(error, self.root)])
+        elif self.outcome == "skipped":
+            self.send("skipped", self.reason)
         else:
-            self.send(self.outcome, name)
+            self.send("passed", self.name(item))
 
 
-def installed_plugins() -> "dict[str, Any]":
-    """Loaded once, since pytest would read every package's metadata in each run."""
-    points = (point for package in importlib.metadata.distributions() for point in package.entry_points)
-    return {point.module: point.load() for point in points if point.group == "pytest11" and point.name not in LEFT_OUT}
+def move_bytecode() -> None:
+    """pytest's bytecode names its source by an absolute path, which may differ from one worker to the next."""
+    read = _pytest.assertion.rewrite._read_pyc
+
+    def read_moved(source: Path, *others: Any) -> Any:
+        code = read(source, *others)
+        if code is not None:
+            vars(_imp)["_fix_co_filename"](code, str(source))
+        return code
+
+    vars(_pytest.assertion.rewrite)["_read_pyc"] = read_moved
 
 
-def make_bytecode_movable(root: str) -> None:
-    """pytest's bytecode names its source by an absolute path, which differs from one worker to the next."""
-    for path in Path(root).rglob("__pycache__/*-pytest-*.pyc"):
-        content = path.read_bytes()
-        code = marshal.loads(content[PYC_HEADER_BYTES:])
-        vars(_imp)["_fix_co_filename"](code, os.path.relpath(code.co_filename, root))
-        path.write_bytes(content[:PYC_HEADER_BYTES] + marshal.dumps(code))
-
-
-def run(send: Send, roots: "list[str]", modules: "list[str]", compiles: bool, **job: Any) -> None:
-    root, temporary = os.path.abspath("project"), os.path.abspath("tmp")
-    os.mkdir(temporary)
-    os.environ.update(HOME=temporary, TMPDIR=temporary)
+def settle(root: str, temporary: str, job: "dict[str, Any]") -> None:
+    """Make this process like one that the user has started in the project."""
+    home = os.path.join(temporary, "home")
+    os.makedirs(home, exist_ok=True)
+    folders = [os.path.join(root, folder).rstrip(os.sep) for folder in job["roots"]]
+    programs = [os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"]
+    os.environ.update(HOME=home, TMPDIR=temporary, PATH=os.pathsep.join(programs))
+    # An editable install has put some on the path of any Python already.
+    if missing := [folder for folder in folders if folder not in sys.path]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(missing)
+    os.environ.update(job["variables"])
     tempfile.tempdir = None
-    os.chdir(root)
-    sys.path[:] = [*(os.path.join(root, folder).rstrip(os.sep) for folder in roots), *sys.path[:-1]]
+    sys.path[:] = [*folders, *(folder for folder in sys.path[:-1] if folder not in folders)]
+    for folder in folders:
+        sys.path_importer_cache.pop(folder, None)
     # The server may have imported an installed copy, for pytest's own use.
-    for name in [name for name in sys.modules if name.partition(".")[0] in modules]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in job["modules"]]:
         del sys.modules[name]
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(DEFAULT_MAX_DIGITS)
     threading.stack_size(THREAD_STACK_BYTES)
-    sys.dont_write_bytecode = not compiles
+    sys.argv[:] = [os.path.join(programs[0], "pytest")]
+    sys.dont_write_bytecode = not job["compiles"]
+    if job["is_enclosed"]:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    plugin = Plugin(send, root, job)
-    files = dict.fromkeys(test.partition("::")[0] for test in job["tests"] or ())
-    options = [*OPTIONS, f"--basetemp={temporary}/pytest", *(["--collect-only"] if compiles else [])]
-    plugin.calls.start()
-    with open(os.path.join(temporary, "stderr"), "w+") as complaints, contextlib.redirect_stderr(complaints):
-        status = pytest.main([*options, *files], [plugin, *PLUGINS.values()])
+
+def run(send: Send, root: str, temporary: str, **job: Any) -> None:
+    send = for_one_process(send)
+    root = os.path.abspath(root)
+    temporary = os.path.abspath(temporary)
+    settle(root, temporary, job)
+    coverage = Coverage(send, root, temporary, job)
+    os.chdir(os.path.join(root, job["folder"]))
+    plugins = [Plugin(send, root, coverage, job), runner_plugins.Start(runner_plugins.PACKAGES)]
+    options = [*runner_plugins.OPTIONS, f"--confcutdir={root}", "--maxfail=0"]
+    options += [f"--basetemp={temporary}/pytest", f"-ocache_dir={temporary}/.pytest_cache"]
+    if job["only_collects"]:
+        options.append("--collect-only")
+    coverage.start()
+    with tempfile.TemporaryFile("w+", dir=temporary) as complaints, contextlib.redirect_stderr(complaints):
+        status = pytest.main(options, plugins)
         if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
             complaints.seek(0)
             send("error", describe(RuntimeError(" ".join(complaints.read().split())), root, "pytest cannot start: "))
-    if compiles:
-        make_bytecode_movable(root)
     send("done")
 
 
-def warm_up() -> None:
-    """Run a few tests, so that no child pays for pytest's lazy imports."""
-    file = Path("test_warm_up.py")
-    file.write_text(WARM_UP)
-    pytest.main([*OPTIONS, "-s", "-c", os.devnull, str(file)], list(PLUGINS.values()))
-    file.unlink()
-    sys.modules.pop(file.stem, None)
-    sys.path[:] = [path for path in sys.path if path != os.getcwd()]
-
-
-os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-PLUGINS = installed_plugins()
-warm_up()
+move_bytecode()

@@ -27,6 +27,8 @@ PRELOADED = ("bisect", "collections", "dataclasses", "functools", "heapq", "iter
 LANDLOCK_RESTRICT_SELF = 446
 PR_SET_PDEATHSIG, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 1, 22, 2
 Filters = dict[str, list[bytes]]
+# What a child sees of the machine's files, if it gets namespaces of its own. A job may bring others.
+MOUNTS: "list[Any]" = []
 
 try:
     import ctypes
@@ -62,6 +64,8 @@ def guard(filters: "list[bytes]", ruleset: "int | None", limits: "dict[str, int]
 def sender(channel: int, nonce: str) -> "Callable[..., None]":
     """A reply is a line with the nonce, the CPU time so far and JSON. Tests may patch anything, so all is bound now."""
     write, encode, clock, stdout = os.write, json.JSONEncoder().encode, time.process_time_ns, sys.stdout
+    if MOUNTS:
+        clock = sys.modules["runner_enclosure"].cpu_time_ns
 
     def send(kind: str, content: Any = None) -> None:
         with contextlib.suppress(Exception):
@@ -82,6 +86,10 @@ def work(filters: Filters, channel: int, output: int, *others: int) -> None:
     named = dict(zip(job["descriptors"], others))
     if job["role"] == "build":
         os.setpgid(0, 0)
+    process = os.getpid()
+    mounts = job["work"].pop("mounts", None) or MOUNTS
+    if mounts:
+        sys.modules["runner_enclosure"].enter(job["folder"], mounts, job["limits"]["RLIMIT_FSIZE"])
     if job["folder"] != os.environ["HOME"]:
         os.chdir(job["folder"])
         os.environ.update(HOME=job["folder"], TMPDIR=job["folder"])
@@ -92,7 +100,7 @@ def work(filters: Filters, channel: int, output: int, *others: int) -> None:
     guard(filters[job["role"]], named.pop("ruleset", None), job["limits"])
     if job["readable"] is not None:
         sys.modules["runner_paths"].confine(job["folder"], **job["readable"])
-    send("ready", os.getpid())
+    send("ready", process)
     module, function = job["work"].pop("run").split(".")
     getattr(sys.modules[module], function)(send, **named, **job["work"])
 
@@ -103,8 +111,10 @@ def prepare(settings: "dict[str, Any]") -> None:
     sys.path[:] = [path for path in sys.path if path]
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
-    # The guard refuses to change modes and times, and a copy is still of use without them.
-    vars(shutil).update(copymode=lambda *_, **__: None, copystat=lambda *_, **__: None)
+    MOUNTS.extend(settings["mounts"] or ())
+    if not MOUNTS:
+        # The guard refuses to change modes and times, and a copy is still of use without them.
+        vars(shutil).update(copymode=lambda *_, **__: None, copystat=lambda *_, **__: None)
     for name, source in settings["modules"]:
         module = sys.modules[name] = types.ModuleType(name)
         # A copy, so that patched built-ins do not reach our own code.
@@ -167,6 +177,8 @@ def serve(control: socket.socket, filters: Filters) -> None:
                 if child not in ended:
                     os.kill(child, signal.SIGKILL)
                     os.waitpid(child, 0)
+            if MOUNTS:
+                sys.modules["runner_enclosure"].wait_for_all()
             children, ended = [], set()
             if not message:
                 os._exit(0)
