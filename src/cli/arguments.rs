@@ -35,6 +35,9 @@ pub enum Command {
         /// In a Slurm job: after SIGUSR1 has stopped the run, put the job back in the queue
         #[arg(long, requires = "resume")]
         requeue: bool,
+        /// The time that the chat template sees, which a sweep gives all its cells
+        #[arg(long, hide = true, value_parser = crate::store::clock::parse)]
+        template_date: Option<jiff::ZonedDateTime>,
         #[command(flatten)]
         ranks: Ranks,
     },
@@ -194,7 +197,7 @@ pub enum Command {
     },
     /// Write a run's adapter or the merged model, with a model card, or a GGUF file
     Export {
-        /// The run directory
+        /// The run directory, or its `best`
         run: PathBuf,
         #[command(flatten)]
         settings: Settings,

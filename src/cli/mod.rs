@@ -83,10 +83,11 @@ fn report(error: &anyhow::Error, is_shown: bool) -> ExitCode {
 
 fn execute(command: Command, progress: &Progress) -> Result<()> {
     match command {
-        Command::Run { file, settings, out, resume, accept_changes, smoke, requeue, .. } => {
+        Command::Run { file, settings, out, resume, accept_changes, smoke, requeue, template_date, .. } => {
             let earlier = out.as_deref().map(RunFiles::new).filter(|files| resume && files.holds_a_run());
             ranks::agree([("whether they find a run to continue".to_owned(), earlier.is_some().to_string())])?;
-            let run = || run(&file, settings.overrides(), out.as_deref(), earlier, smoke, accept_changes, progress);
+            let options = Options { smoke, template_date, ..Options::new(Purpose::Train) };
+            let run = || run(&file, settings.overrides(), out.as_deref(), earlier, options, accept_changes, progress);
             match out.as_deref().filter(|_| requeue && ranks::is_first()) {
                 Some(out) => crate::sweep::with_requeue(&RunFiles::new(out), progress, run),
                 None => run(),
@@ -160,7 +161,7 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
         }
         Command::Export { run, settings, merge, gguf, llama_cpp, dtype, out, push } => {
             let options = ExportOptions { merge, bf16: dtype == Some(MergedDtype::Bf16), out };
-            let (files, overrides) = (RunFiles::open(&run)?, settings.overrides());
+            let (files, overrides) = pipeline::to_export(&run, settings.overrides())?;
             Ok(print(&match push {
                 Some(repository) => pipeline::push(&files, &overrides, options, &repository, progress)?,
                 None if overrides.set.iter().any(|assignment| assignment.starts_with("export.push")) => {
@@ -199,11 +200,11 @@ fn run(
     mut overrides: Overrides,
     out: Option<&Path>,
     earlier: Option<RunFiles>,
-    smoke: bool,
+    options: Options,
     accept_changes: bool,
     progress: &Progress,
 ) -> Result<()> {
-    let options = Options { smoke, ..Options::new(Purpose::Train) };
+    let smoke = options.smoke;
     let Some(files) = earlier else {
         return conclude(pipeline::start(
             &announce(config::load(file, &overrides)?, Options { may_audit: true, ..options }, progress)?,

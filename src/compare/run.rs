@@ -123,7 +123,7 @@ pub struct Evaluation {
     pub value: f64,
     /// The summary's, which only a solve rate has.
     pub interval: Option<[f64; 2]>,
-    /// `None` if the run has no `episodes.jsonl`.
+    /// `None` if the run has no `episodes.jsonl`, or its tasks picked the weights.
     pub scores: Option<Scores>,
 }
 
@@ -186,7 +186,7 @@ impl Run {
         };
         let interval = result.tally.solve_rate_interval.filter(|_| metric.figure == Figure::SolveRate);
         let path = self.files.episodes();
-        if !path.exists() {
+        if !path.exists() || self.summary.suites[&metric.suite].picked.is_some() {
             return Ok(Some(Evaluation { value, interval, scores: None }));
         }
         let rows = self

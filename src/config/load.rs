@@ -28,10 +28,8 @@ pub struct Loaded {
     pub files: Vec<PathBuf>,
     /// A run of the first release keeps what it began with: its split, how its prompts print values, and its SFT labels.
     pub is_first_release: bool,
-    /// A run from before ids and answers joined tasks keeps its split, and the types of its tables.
+    /// A run from before ids, answers and teachers had a say keeps its split, and the types of its tables.
     pub predates_families: bool,
-    /// A run from before the parts of answers, and what a teacher was trained on, counted keeps its split.
-    pub predates_parts: bool,
 }
 
 impl Loaded {
@@ -107,7 +105,6 @@ pub(super) fn load_with(path: &Path, overrides: &Overrides, cell: Option<&Layer>
         files: chain.into_iter().map(|file| file.path).collect(),
         is_first_release: false,
         predates_families: false,
-        predates_parts: false,
     })
 }
 

@@ -67,7 +67,7 @@ impl Remote {
         let (task, now) = (attempt.task, &replies[0].observation);
         if let Some(prompter) = executor.prompter.as_ref().filter(|_| !task.observed.is_empty()) {
             let observed = task.observed.iter().filter_map(|name| Some((name.as_str(), now.get(name)?.clone())));
-            if prompter.hash(&task.with(observed))? != prompter.hash(task)? {
+            if prompter.hashes(&task.with(observed))?.whole != prompter.hashes(task)?.whole {
                 let problem =
                     format!("the server's reset gave another question for {} than it was asked", task.subject);
                 let help = "make the reset repeatable, as with `env.reset.seed = \"{{ task.seed }}\"`";

@@ -68,9 +68,12 @@ impl Selection {
         let is_best = earlier.is_none_or(|earlier| is_better(result, earlier, figure));
         let halves = halves(scores);
         // A checkpoint of an earlier release has a best step, and no scores to pick among.
-        if halves.len() < 2 || self.0.is_empty() && earlier.is_some() {
+        let lacks_scores = self.0.is_empty() && earlier.is_some();
+        if halves.len() < 2 || lacks_scores || suites.iter().any(|suite| suite.picked.is_some()) {
             for (suite, evaluation) in suites.iter().zip(evaluations).filter(|_| is_best) {
-                summaries.entry(suite.name.clone()).or_default().best = Some(evaluation.result.clone());
+                let summary = summaries.entry(suite.name.clone()).or_default();
+                summary.best = Some(evaluation.result.clone());
+                summary.is_best_cross_fitted = suite.cross_fitted.is_some();
             }
             return is_best;
         }

@@ -49,7 +49,8 @@ pub fn evaluate(
     progress.end();
 
     let scores = figures::scores(suite, &episodes, rollouts.scorer)?;
-    let result = figures::summarize(suite, step, &Vec::from_iter(&scores));
+    let measured = || figures::summarize(suite, step, &Vec::from_iter(&scores));
+    let result = suite.cross_fitted.clone().unwrap_or_else(measured);
     let mut metrics = result.figures();
     metrics.set("eval_time", started.elapsed().as_secs_f64());
     Ok(Evaluation { result, metrics, episodes, scores })

@@ -125,6 +125,12 @@ impl Saved {
         if let Some(name) = beside_text.iter().find(is_trained) {
             return Err(files.refuse(name, "adapts the vision tower, which would be lost"));
         }
+        let is_embedding = |name: &&&str| name.contains(".embed_tokens.") || name.contains(".lm_head.");
+        if let Some(name) = of_text.iter().find(is_embedding) {
+            return Err(files.refuse(name, "is of the embedding or the head, which an adapter cannot change here").help(
+                "if training left those alone, save it with `save_embedding_layers=False`; otherwise merge it with PEFT",
+            ));
+        }
         if let Some(name) = of_text.iter().copied().find(|name| layout.iter().all(|info| info.name != *name)) {
             return Err(misfit(files.refuse(name, "has no place in this model's adapter")));
         }

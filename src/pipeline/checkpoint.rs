@@ -42,10 +42,12 @@ pub struct State {
 
 impl State {
     pub fn new(plan: &Plan) -> Self {
-        let suites = plan
-            .suites
-            .iter()
-            .map(|suite| (suite.name.clone(), SuiteSummary { split: suite.settings.split, ..SuiteSummary::default() }));
+        let suites = plan.suites.iter().map(|suite| {
+            (
+                suite.name.clone(),
+                SuiteSummary { split: suite.settings.split, picked: suite.picked, ..SuiteSummary::default() },
+            )
+        });
         let summary = Summary {
             format_version: FORMAT_VERSION,
             name: plan.experiment().name.clone(),

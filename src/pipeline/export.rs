@@ -10,7 +10,7 @@ use crate::config::{Device, Dtype, KernelChoice, Loaded, Overrides, Quantization
 use crate::error::refusal;
 use crate::model::save::{Merge, TOKENIZER_FILES, write_stop_tokens};
 use crate::model::{Mode, NAMED_TEMPLATES, Repository, TensorFiles, adapter};
-use crate::plan::{ModelPlan, Purpose, Record, TRAINED_ON, open_run, untie};
+use crate::plan::{ModelPlan, PICKED_ON, Purpose, Record, TRAINED_ON, WeightFiles, open_run, untie};
 use crate::report::ModelCard;
 use crate::store::{self, RunFiles, Summary};
 use crate::system::progress::Progress;
@@ -26,6 +26,15 @@ pub struct ExportOptions {
     /// Rounds a merged model to bf16.
     pub bf16: bool,
     pub out: Option<PathBuf>,
+}
+
+/// `target` is a run, or its `best` or `final`.
+pub fn to_export(target: &Path, mut overrides: Overrides) -> Result<(RunFiles, Overrides)> {
+    let real = target.canonicalize().unwrap_or_else(|_| target.to_owned());
+    let which = ["best", "final"].into_iter().find(|name| real.ends_with(name) && !RunFiles::new(&real).holds_a_run());
+    let Some((which, run)) = which.zip(real.parent()) else { return Ok((RunFiles::open(target)?, overrides)) };
+    overrides.set.push(format!("export.which={which}"));
+    Ok((RunFiles::open(run)?, overrides))
 }
 
 /// Returns the folder that it wrote.
@@ -51,7 +60,9 @@ pub fn export(files: &RunFiles, overrides: &Overrides, options: ExportOptions, p
             merge(loaded.clone(), &record, &weights, is_adapter, options.bf16, folder, progress)?;
             // The base's tokenizer may have changed since the run loaded it.
             TOKENIZER_FILES.iter().for_each(|name| drop(std::fs::remove_file(folder.join(name))));
-            for name in TOKENIZER_FILES.iter().chain(&[TRAINED_ON]).filter(|name| weights.join(name).exists()) {
+            for name in
+                TOKENIZER_FILES.iter().chain(&[TRAINED_ON, PICKED_ON]).filter(|name| weights.join(name).exists())
+            {
                 std::fs::copy(weights.join(name), folder.join(name))?;
             }
             store::remove_folder(&folder.join(NAMED_TEMPLATES))?;
@@ -110,8 +121,9 @@ fn merge(
     if let Some(model) = &mut loaded.experiment.model {
         (model.device, model.dtype, model.kernels) = (Device::Cpu, Dtype::F32, KernelChoice::Auto);
     }
+    let files = WeightFiles::open(&loaded, progress)?;
     let ModelPlan { repository, mut blueprint, adapter, compute, .. } =
-        ModelPlan::new(&mut loaded, Purpose::Evaluate, false, &mut Vec::new(), progress)?;
+        ModelPlan::new(&mut loaded, files, Purpose::Evaluate, false, &mut Vec::new(), progress)?;
     untie(&mut blueprint, &repository, record.heads().get("model.name"))?;
     let kernels = compute.open(&[blueprint.config().head_dim])?;
     let merge = Merge {

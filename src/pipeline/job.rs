@@ -44,7 +44,8 @@ impl Job {
 
     pub(super) fn inheriting(run: Inherited, loaded: Loaded, options: Options, progress: &Progress) -> Result<Self> {
         let is_resumed = options.resumed.is_some();
-        let (mut plan, scorer) = Plan::new(loaded, Options { template_date: run.template_date, ..options }, progress)?;
+        let template_date = run.template_date.or(options.template_date.clone());
+        let (mut plan, scorer) = Plan::new(loaded, Options { template_date, ..options }, progress)?;
         // A run goes on with the weights that it began with, whatever its adapter came from.
         plan.model.adapter_base.take_if(|_| is_resumed);
         plan.untie_heads(&run.heads)?;

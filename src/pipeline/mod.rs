@@ -23,7 +23,7 @@ use anyhow::Result;
 pub use self::chat::Chat;
 use self::checkpoint::State;
 pub use self::evaluate::to_evaluate;
-pub use self::export::{ExportOptions, export};
+pub use self::export::{ExportOptions, export, to_export};
 pub use self::fix::{Search, fix};
 pub use self::generate::{Generation, generate, plan_generation};
 pub use self::gguf::export_gguf;
@@ -35,7 +35,7 @@ use self::run::Run;
 use crate::config::leaves;
 use crate::error::OutOfMemory;
 use crate::model::{Blueprint, Decoder, Mode, Params, TensorFiles, adapter, save};
-use crate::plan::{Plan, Record, TeacherPlan, Trained};
+use crate::plan::{Marks, Plan, Record, TRAINED_ON, TeacherPlan};
 use crate::ranks;
 use crate::rollout::{Episode, Rollouts, is_out_of_memory};
 use crate::sandbox::Sandbox;
@@ -61,7 +61,7 @@ struct Started {
     /// The base model's.
     files: TensorFiles,
     fingerprints: BTreeMap<String, String>,
-    trained: Trained,
+    trained: Marks,
 }
 
 impl Started {
@@ -152,7 +152,7 @@ impl Started {
         if let Mode::Adapter(_) = plan.model.blueprint.mode {
             adapter::write_base(folder, &self.fingerprints["model.name"])?;
         }
-        self.trained.write(folder)
+        self.trained.write(&folder.join(TRAINED_ON))
     }
 
     /// Writes `experiment.toml`, and then `plan.json`, which resuming compares it with. `root` is where the run will be.

@@ -12,16 +12,18 @@ use crate::error::{Refusal, refusal};
 use crate::hub::{self, Destination};
 use crate::model::save::{CONFIG_FILES, PROCESSOR_FILES, TOKENIZER_FILES};
 use crate::model::{Mode, adapter};
-use crate::plan::{Plan, Purpose, open_run};
+use crate::plan::{PICKED_ON, Plan, Purpose, TRAINED_ON, open_run};
 use crate::store::{self, RunFiles};
 use crate::system::progress::Progress;
 
 /// The only files that go out, beside a model's settings.
-const SENT: [&str; 7] = [
+const SENT: [&str; 9] = [
     "README.md",
     adapter::CONFIG,
     adapter::WEIGHTS,
     adapter::BASE,
+    TRAINED_ON,
+    PICKED_ON,
     "additional_chat_templates/*.jinja",
     "model*.safetensors",
     "model.safetensors.index.json",

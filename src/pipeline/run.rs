@@ -13,7 +13,7 @@ use crate::error::Interrupted;
 use crate::eval::{Evaluation, evaluate};
 use crate::model::Policy;
 use crate::plan::scripts::DataFiles;
-use crate::plan::{PhasePlan, Plan, Purpose, Record, fallback_warnings};
+use crate::plan::{Marks, PICKED_ON, PhasePlan, Plan, Purpose, Record, fallback_warnings};
 use crate::ranks;
 use crate::rollout::{Episode, OomBackoff};
 use crate::store::{self, Label, Metrics, MetricsRow, Phase, RunDir, RunFiles, Status, SuiteResult};
@@ -310,10 +310,20 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// The tasks of the suite that `eval.metric` names.
+    fn pickers(&self) -> Marks {
+        let metric = self.plan.experiment().eval.metric.as_ref().and_then(|metric| metric.rsplit_once('.'));
+        let suites = self.plan.suites.iter().filter(|suite| metric.is_some_and(|(name, _)| suite.name == name));
+        Marks::default().with(&Vec::from_iter(suites.flat_map(|suite| &suite.examples).map(|example| &*example.task)))
+    }
+
     fn save_weights(&self, which: Which) -> Result<()> {
         let Some(directory) = &self.directory else { return Ok(()) };
         let save = |folder: &Path| {
             self.started.save(self.plan, folder)?;
+            if which == Which::Best {
+                self.pickers().write(&folder.join(PICKED_ON))?;
+            }
             store::seal_weights(folder).and_then(|()| directory.claim.check())
         };
         directory.claim.check()?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::suites::{self, Members};
-use super::{Purpose, columns, methods, split};
+use super::{Purpose, columns, likeness, methods, split};
 use crate::audit::{Audit, Auditor};
 use crate::config::{AnswerFormat, BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
 use crate::data::map_in_order;
@@ -48,7 +48,7 @@ impl Checked {
         if edits_nothing && !matches!(experiment.env, Environment::None) {
             return Err(loaded.origins.refuse("answer.type", "`edits` needs an [env] of type `repository`").into());
         }
-        split::describe(&mut tasks, &loaded, &scorer.executor)?;
+        likeness::describe(&mut tasks, &loaded, &scorer.executor)?;
         let shortage = split::join_families(&mut tasks, &loaded);
         if let Some(prompter) = &scorer.executor.prompter {
             let taught = Vec::from_iter(tasks.tasks.iter().filter(|task| !task.held_out && experiment.sft.is_some()));
@@ -59,13 +59,7 @@ impl Checked {
             .tasks
             .iter()
             .filter(|(name, source)| source.options().holdout > 0.0 && tasks.sources[*name].holdout == 0);
-        let mut warnings: Vec<String> = unheld
-            .map(|(name, _)| {
-                format!(
-                    "`tasks.{name}.holdout` holds out no task: the source has too few different problems for that share"
-                )
-            })
-            .collect();
+        let mut warnings = Vec::from_iter(unheld.map(|(name, _)| split::unheld(&tasks, &loaded, name)));
         if matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
             let (set, usual) = (&experiment.sandbox, Sandbox::default());
             let limits = [

@@ -57,7 +57,7 @@ pub fn tokenize(
             skipped.len() + examples.len()
         ));
     }
-    let warnings = surprises(checked, prompter, tokenizer, &examples)?;
+    let warnings = surprises(checked, prompter, &examples)?;
     checked.warnings.extend(warnings);
     Ok(examples)
 }
@@ -213,16 +213,9 @@ fn label(loaded: &Loaded, prompter: &Prompter, tokenizer: &Tokenizer, task: &Tas
 }
 
 /// Warnings of what the chat template or the prompt does that the user may not expect.
-fn surprises(
-    checked: &Checked,
-    prompter: &Prompter,
-    tokenizer: &Tokenizer,
-    examples: &[Example],
-) -> Result<Vec<String>> {
+fn surprises(checked: &Checked, prompter: &Prompter, examples: &[Example]) -> Result<Vec<String>> {
     let experiment = &checked.loaded.experiment;
-    let kwargs = experiment.prompt.iter().flat_map(|prompt| prompt.chat_template_kwargs.keys());
-    let unread = kwargs.filter(|name| !tokenizer.template_reads(name));
-    let mut warnings = Vec::from_iter(unread.map(|name| format!("the model's chat template does not read `{name}`")));
+    let mut warnings = Vec::new();
     if let Some(example) = examples.iter().find(|example| example.labelled.lost_thinking) {
         warnings.push(format!(
             "the model's chat template drops the thinking from replies, such as that of {}; \

@@ -4,25 +4,28 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rayon::prelude::*;
 
 use super::split::joins_answers;
-use super::{Checked, Purpose, Record, open_run};
+use super::{Checked, Purpose, Record, WeightFiles, open_run};
 use crate::config::{Loaded, Overrides, Source};
 use crate::data::Data;
 use crate::error::refusal;
+use crate::model::Repository;
 use crate::store::{RunFiles, write_file};
-use crate::task::{Likeness, SourceRecord, Task, TaskSet, content_hash, short_hash};
+use crate::task::{Likeness, Task, TaskSet, content_hash, short_hash};
 
 /// Lies beside the weights, and so goes wherever they are copied to.
 pub const TRAINED_ON: &str = ".trained-on";
+/// The same for the tasks whose scores picked a run's `best/`.
+pub const PICKED_ON: &str = ".picked-on";
 
-/// Hashes of each trained task's prompt, row, answers and `holdout_by` value.
+/// Hashes of each task's prompt, row, answers and `holdout_by` value.
 #[derive(Clone, Default)]
-pub struct Trained(BTreeSet<u64>);
+pub struct Marks(BTreeSet<u64>);
 
-/// Without those of its answers.
+/// Those that every release has had.
 fn marks(task: &Task) -> Vec<u64> {
     let mut fields = task.data();
     fields.retain(|name, _| name != "id" || !task.id.starts_with(&format!("{}:", task.source)));
@@ -35,42 +38,22 @@ fn as_part(hash: &u64) -> u64 {
     !hash
 }
 
-/// The folders of the experiment's model and adapter.
-fn local_weights(loaded: &Loaded) -> impl Iterator<Item = &Path> {
-    let names = loaded.experiment.model.iter().flat_map(|model| std::iter::once(&model.name).chain(&model.adapter));
-    names.map(Path::new).filter(|folder| folder.is_absolute())
-}
-
-/// Warns if the weights are a run's `best/`, and held-out tasks here had a say in picking it.
-pub fn picked_on_these_tasks(Checked { loaded, tasks, .. }: &Checked) -> Option<String> {
-    let weights = local_weights(loaded).last().filter(|folder| folder.ends_with("best"))?;
-    let files = RunFiles::new(weights.parent()?);
-    let record: Record = RunFiles::read(&files.plan()).ok()?;
-    let is_shared = |own: &SourceRecord| record.tasks.values().any(|then| then.hash == own.hash && then.holdout > 0);
-    tasks.sources.values().any(|own| own.holdout > 0 && is_shared(own)).then(|| {
-        format!(
-            "{} was picked for its score on these held-out tasks, so it does better on them than it would on new ones; \
-             `runner show` on its run has the cross-fitted figure",
-            weights.display()
-        )
-    })
-}
-
-impl Trained {
+impl Marks {
     pub fn with(mut self, tasks: &[&Task]) -> Self {
         self.0.par_extend(tasks.par_iter().flat_map_iter(|task| marks(task)));
-        self.0.extend(tasks.iter().flat_map(|task| &task.likeness.answers));
+        self.0.extend(tasks.iter().flat_map(|task| task.likeness.answers.iter().chain(&task.likeness.question)));
         self.0.extend(tasks.iter().flat_map(|task| &task.likeness.parts).map(as_part));
         self
     }
 
-    /// Whether each task was trained on, or another of its family was.
-    fn among(&self, tasks: &TaskSet, loaded: &Loaded) -> Vec<bool> {
+    /// Whether each task is marked, or another of its family is.
+    pub(super) fn among(&self, tasks: &TaskSet, loaded: &Loaded) -> Vec<bool> {
         let is_marked = |task: &Arc<Task>| {
-            let Likeness { answers, universal, parts, .. } = &task.likeness;
-            let wholes = answers.iter().chain(universal);
-            let code = wholes.clone().chain(parts).copied().chain(wholes.map(as_part));
-            marks(task).into_iter().chain(code.filter(|_| joins_answers(loaded))).any(|mark| self.0.contains(&mark))
+            let Likeness { question, answers, parts, .. } = &task.likeness;
+            let code = answers.iter().chain(parts).copied().chain(answers.iter().map(as_part));
+            let question = question.filter(|_| !loaded.predates_families);
+            let mut marks = marks(task).into_iter().chain(question).chain(code.filter(|_| joins_answers(loaded)));
+            marks.any(|mark| self.0.contains(&mark))
         };
         let marked: Vec<bool> = tasks.tasks.par_iter().map(is_marked).collect();
         if loaded.predates_families {
@@ -81,31 +64,44 @@ impl Trained {
         tasks.tasks.iter().map(|task| families.contains(&task.family)).collect()
     }
 
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        write_file(&folder.join(TRAINED_ON), &Vec::from_iter(self.0.iter().flat_map(|mark| mark.to_le_bytes())))
+    pub fn write(&self, path: &Path) -> Result<()> {
+        write_file(path, &Vec::from_iter(self.0.iter().flat_map(|mark| mark.to_le_bytes())))
     }
 
-    /// For the experiment's model and adapter.
-    pub fn of_weights(checked: &Checked) -> Result<Self> {
+    /// `None` if the weights have no such file.
+    pub(super) fn read(weights: &Repository, file: &str) -> Result<Option<Self>> {
+        let found = if weights.is_unknown(file) { None } else { weights.find(file)? };
+        let Some(path) = found else { return Ok(None) };
+        let bytes =
+            std::fs::read(&path).map_err(|error| refusal(format!("cannot read {}: {error}", path.display())))?;
+        let (marks, []) = bytes.as_chunks() else {
+            return Err(refusal(format!("{} is damaged: it has been cut short", path.display())).into());
+        };
+        Ok(Some(Self(marks.iter().map(|mark| u64::from_le_bytes(*mark)).collect())))
+    }
+
+    /// What the experiment's model, adapter and teacher were trained on. `is_run` says that a run's weights are evaluated.
+    pub fn inherited(weights: &WeightFiles, checked: &mut Checked, is_run: bool) -> Result<Self> {
+        let teacher = checked.loaded.experiment.teacher.as_ref().filter(|_| !checked.loaded.predates_families);
+        let progress = &checked.scorer.executor.services.progress;
+        // A run's weights have their teacher's marks, and a run that needs its teacher refuses a missing one later.
+        let teacher = teacher.filter(|_| !is_run).and_then(|teacher| {
+            Repository::open(&teacher.name, teacher.revision.as_deref(), "config.json", progress).ok()
+        });
         let mut all = Self::default();
-        local_weights(&checked.loaded).try_for_each(|folder| all.add(folder, checked))?;
-        Ok(all)
-    }
-
-    /// A teacher passes on what it was trained on.
-    pub fn add_teacher(&mut self, checked: &Checked) -> Result<()> {
-        let teacher = checked.loaded.experiment.teacher.as_ref().filter(|_| !checked.loaded.predates_parts);
-        let folder = teacher.map(|teacher| Path::new(&teacher.name)).filter(|folder| folder.is_absolute());
-        folder.map_or(Ok(()), |folder| self.add(folder, checked))
-    }
-
-    fn add(&mut self, folder: &Path, checked: &Checked) -> Result<()> {
-        match std::fs::read(folder.join(TRAINED_ON)) {
-            Ok(bytes) => self.0.extend(bytes.as_chunks().0.iter().map(|mark| u64::from_le_bytes(*mark))),
-            Err(_) if !folder.join(TRAINED_ON).exists() => self.0.extend(Self::of_unmarked(folder, checked)?.0),
-            Err(error) => bail!(refusal(format!("cannot read {}: {error}", folder.join(TRAINED_ON).display()))),
+        for files in [&weights.base].into_iter().chain(&weights.adapter).chain(&teacher) {
+            let marks = match Self::read(files, TRAINED_ON)? {
+                Some(marks) => Ok(marks),
+                None if files.commit().is_some() => continue,
+                None => Self::of_unmarked(Path::new(&files.name), checked),
+            };
+            match marks {
+                Ok(marks) => all.0.extend(marks.0),
+                Err(error) if is_run => return Err(error),
+                Err(error) => checked.warnings.push(format!("some held-out tasks may have been trained on: {error:#}")),
+            }
         }
-        Ok(())
+        Ok(all)
     }
 
     /// The first release left no record beside the weights. Its run's own tasks tell, while they are unchanged.

@@ -8,11 +8,14 @@ mod columns;
 mod device;
 mod examples;
 mod heads;
+mod kwargs;
+mod likeness;
 mod lineage;
 mod memory;
 mod methods;
 mod model;
 mod phases;
+mod picked;
 mod record;
 mod reopen;
 pub mod scripts;
@@ -31,12 +34,13 @@ pub use self::batching::gigabytes;
 pub use self::checked::Checked;
 pub use self::device::{Compute, fallback_warnings};
 pub use self::heads::untie;
-pub use self::lineage::{TRAINED_ON, Trained};
+pub use self::lineage::{Marks, PICKED_ON, TRAINED_ON};
 pub use self::memory::Workload;
 use self::memory::{Estimate, Estimator};
-pub use self::model::ModelPlan;
+pub use self::model::{ModelPlan, WeightFiles};
 pub use self::phases::PhasePlan;
 use self::phases::{longest, plan_phases};
+use self::picked::Pickers;
 pub use self::record::Record;
 pub use self::reopen::{keep_choices, open_run, run_around};
 use self::scripts::Scripts;
@@ -72,7 +76,7 @@ pub struct Options {
     /// Audits the reward, if `check.before_run` asks for that.
     pub may_audit: bool,
     pub created_at: jiff::ZonedDateTime,
-    /// The date that chat templates see, if it is an earlier run's.
+    /// The date that chat templates see, if it is an earlier run's or a sweep's.
     pub template_date: Option<jiff::ZonedDateTime>,
     /// The run that is resumed.
     pub resumed: Option<Record>,
@@ -120,7 +124,7 @@ pub struct Plan {
     /// The ids of the tasks that failed the audit.
     pub left_out: Vec<String>,
     /// What the weights that it starts from were trained on.
-    pub inherited: Trained,
+    pub inherited: Marks,
     /// What those weights' fingerprints must be, by key.
     pub expected_weights: BTreeMap<String, String>,
     pub training_examples: Vec<Example>,
@@ -152,23 +156,17 @@ impl Plan {
             checked.check_training_side()?;
         }
         let scripts = scripts::hash(&checked.loaded.experiment, &checked.scorer.executor.services)?;
-        let mut inherited = match Trained::of_weights(&checked) {
-            _ if purpose == Purpose::Generate => Trained::default(),
-            Err(error) if evaluated.is_none() => {
-                checked.warnings.push(format!("some held-out tasks may have been trained on: {error:#}"));
-                Trained::default()
+        // Faults in the settings are reported before those of the weights.
+        let weights = WeightFiles::open(&checked.loaded, progress);
+        let inherited = match &weights {
+            Ok(weights) if purpose != Purpose::Generate => {
+                Marks::inherited(weights, &mut checked, evaluated.is_some())?
             }
-            inherited => inherited?,
+            _ => Marks::default(),
         };
-        if purpose != Purpose::Generate
-            && let Err(error) = inherited.add_teacher(&checked)
-        {
-            checked.warnings.push(format!("the teacher may have been trained on some held-out tasks: {error:#}"));
-        }
         if !(checked.loaded.is_first_release && purpose == Purpose::Train) {
             inherited.apply(&mut checked, evaluated.as_ref());
         }
-        checked.warnings.extend(lineage::picked_on_these_tasks(&checked));
         let changed = evaluated.iter().flat_map(|run| scripts::changed(run, &checked.loaded.experiment, &scripts));
         checked
             .warnings
@@ -185,8 +183,16 @@ impl Plan {
                 on_gpu: true,
             })
         });
-        let mut model =
-            ModelPlan::new(&mut checked.loaded, purpose, profile_limit.is_some(), &mut checked.warnings, progress)?;
+        let weights = weights?;
+        let pickers = Pickers::of(weights.latest(), &checked)?;
+        let mut model = ModelPlan::new(
+            &mut checked.loaded,
+            weights,
+            purpose,
+            profile_limit.is_some(),
+            &mut checked.warnings,
+            progress,
+        )?;
         let tokenizer = Tokenizer::load(&model.repository, model.blueprint.config().vocab_size, template_date.clone())?;
         if checked.scorer.tools.is_some() && tokenizer.tool_call_syntax().is_none() {
             let problem = format!("the chat template of {} shows no tool calls that we read", model.repository.name);
@@ -206,7 +212,8 @@ impl Plan {
             _ => Vec::new(),
         };
         examples.retain(|example| !left_out.contains(&example.task.id));
-        let suites = suites::plan(&checked, &examples)?;
+        let mut suites = suites::plan(&checked, &examples)?;
+        pickers.apply(&mut suites, &mut checked, &scripts, purpose);
         let training_examples: Vec<Example> = examples.into_iter().filter(|example| !example.task.held_out).collect();
         if purpose == Purpose::Train {
             for (name, source) in &mut checked.tasks.sources {
@@ -219,6 +226,7 @@ impl Plan {
             }
             Purpose::Evaluate | Purpose::Generate => None,
         };
+        kwargs::check(&mut checked, purpose, &tokenizer, teacher.as_ref())?;
         let (phases, stages) = match purpose {
             Purpose::Train => (
                 plan_phases(&checked.loaded, &training_examples, teacher.as_ref())?,

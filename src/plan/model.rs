@@ -59,19 +59,40 @@ impl AdapterBase {
     }
 }
 
+/// The files of `model.name` and `model.adapter`.
+pub struct WeightFiles {
+    pub base: Repository,
+    pub adapter: Option<Repository>,
+}
+
+impl WeightFiles {
+    pub fn open(Loaded { experiment, origins, .. }: &Loaded, progress: &Progress) -> Result<Self, Refusal> {
+        let model = experiment.model.as_ref().ok_or_else(|| origins.refuse("model", "`model.name` is missing"))?;
+        let base = Repository::open(&model.name, model.revision.as_deref(), "config.json", progress);
+        let base = base.map_err(|problem| problem.at(origins.place("model.name")))?;
+        let open = |(name, revision)| Repository::open(name, revision, adapter::CONFIG, progress);
+        let adapter = model.adapter.as_deref().map(split_revision).map(open).transpose();
+        Ok(Self { base, adapter: adapter.map_err(|problem| problem.at(origins.place("model.adapter")))? })
+    }
+
+    /// Those that were trained last.
+    pub fn latest(&self) -> &Repository {
+        self.adapter.as_ref().unwrap_or(&self.base)
+    }
+}
+
 impl ModelPlan {
     /// Writes what it decides back into the experiment. `as_gpu` plans for a GPU even if there is none here.
     pub fn new(
         loaded: &mut Loaded,
+        WeightFiles { base: mut repository, adapter: adapter_files }: WeightFiles,
         purpose: Purpose,
         as_gpu: bool,
         warnings: &mut Vec<String>,
         progress: &Progress,
     ) -> Result<Self, Refusal> {
         let Loaded { experiment, origins, .. } = loaded;
-        let model = experiment.model.as_mut().ok_or_else(|| origins.refuse("model", "`model.name` is missing"))?;
-        let repository = Repository::open(&model.name, model.revision.as_deref(), "config.json", progress);
-        let mut repository = repository.map_err(|problem| problem.at(origins.place("model.name")))?;
+        let model = experiment.model.as_mut().expect("its files are open");
         if model.revision.is_some() && repository.commit().is_none() {
             return Err(origins
                 .refuse("model.revision", "`model.revision` is for a model on the hub, and this one is a folder"));
@@ -96,15 +117,12 @@ impl ModelPlan {
         let storage = resolve_storage(model, &architecture.config, compute.precision, origins)?;
 
         let (mut adapter, mut adapter_base) = (None, None);
-        if let Some(address) = &mut model.adapter {
-            let (name, revision) = split_revision(address);
-            let files = Repository::open(name, revision, adapter::CONFIG, progress);
-            let files = files.map_err(|problem| problem.at(origins.place("model.adapter")))?;
+        if let Some(files) = adapter_files {
             adapter = Some(adapter::Saved::open(&files, &architecture)?);
             adopt_tokenizer(&mut repository, &files)?;
             adapter_base = AdapterBase::of(&files)?;
             if let Some(commit) = files.commit() {
-                *address = format!("{name}@{commit}");
+                model.adapter = Some(format!("{}@{commit}", files.name));
             }
         }
         repository.keep_named_templates(repository.named_templates()?);

@@ -47,8 +47,6 @@ pub struct Record {
     pub is_first_release: bool,
     #[serde(default = "unrecorded")]
     pub predates_families: bool,
-    #[serde(default = "unrecorded")]
-    pub predates_parts: bool,
     #[serde(flatten)]
     pub details: serde_json::Map<String, Value>,
 }
@@ -155,7 +153,6 @@ impl Plan {
             left_out: self.left_out.clone(),
             is_first_release: self.loaded.is_first_release,
             predates_families: self.loaded.predates_families,
-            predates_parts: self.loaded.predates_parts,
             details: serde_json::from_value(details)?,
         })
     }

@@ -16,7 +16,6 @@ pub fn open_run(files: &RunFiles, overrides: &Overrides) -> Result<(Loaded, Reco
     let mut loaded = config::load(&files.experiment(), overrides)?;
     (loaded.profile, loaded.is_first_release) = (record.profile.clone(), record.is_first_release);
     loaded.predates_families = record.predates_families;
-    loaded.predates_parts = record.predates_parts;
     if let Some((then, now)) = record.directory.as_ref().zip(std::path::absolute(&files.root).ok()) {
         let Loaded { experiment, origins, .. } = &mut loaded;
         let is_recorded = |key: &str| origins.place(key).starts_with(&files.experiment().display().to_string());
@@ -40,7 +39,6 @@ pub fn run_around(weights: &Path) -> Option<RunFiles> {
 pub fn keep_choices(loaded: &mut Loaded, record: &Record) {
     loaded.is_first_release = record.is_first_release;
     loaded.predates_families = record.predates_families;
-    loaded.predates_parts = record.predates_parts;
     for (name, source) in &mut loaded.experiment.tasks {
         let then = &record.experiment["tasks"][name];
         if let config::Source::Dataset { dataset, .. } = source

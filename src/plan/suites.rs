@@ -7,7 +7,7 @@ use crate::config::{Experiment, Loaded, Origins, Sampling, Split, Suite};
 use crate::engine::Decoding;
 use crate::error::Refusal;
 use crate::rollout::Example;
-use crate::store::SuiteResult;
+use crate::store::{Picked, SuiteResult};
 use crate::task::{TaskSet, keep_some};
 use crate::template::Template;
 
@@ -16,6 +16,10 @@ pub struct SuitePlan {
     pub settings: Suite,
     pub examples: Vec<Example>,
     pub decoding: Decoding,
+    /// Set if its tasks picked the weights that are evaluated.
+    pub picked: Option<Picked>,
+    /// The figures that then stand in for those measured.
+    pub cross_fitted: Option<SuiteResult>,
 }
 
 /// The ids of each suite's tasks, before its `limit`.
@@ -168,7 +172,14 @@ pub fn plan(Checked { loaded, members, .. }: &Checked, examples: &[Example]) -> 
             min_length: resolved(suite.min_completion_length),
             max_length: resolved(suite.max_completion_length),
         };
-        Ok(SuitePlan { name: name.clone(), settings: suite.clone(), examples, decoding })
+        Ok(SuitePlan {
+            name: name.clone(),
+            settings: suite.clone(),
+            examples,
+            decoding,
+            picked: None,
+            cross_fitted: None,
+        })
     };
     loaded.experiment.eval.suites.iter().map(plan).collect()
 }

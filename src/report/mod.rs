@@ -12,7 +12,7 @@ use comfy_table::{Table, presets};
 
 pub use self::run::{RunView, curves, status_in_words, write_page};
 use crate::config::{Experiment, Which};
-use crate::store::{SuiteResult, SuiteSummary, Summary, Tally};
+use crate::store::{Picked, SuiteResult, SuiteSummary, Summary, Tally};
 
 pub fn number(value: Option<f64>) -> String {
     value.map_or("none".into(), |value| format!("{value:.3}"))
@@ -103,7 +103,9 @@ pub fn result_rows(summary: &Summary) -> Vec<Vec<String>> {
             true => row("best", best, cells(best, Some("cross-fitted"))),
             false => row("best", best, ["", "", "", "", "not measured on other tasks"].map(String::from).into()),
         }));
-        rows.extend(suite.r#final.iter().map(|result| whole(if is_trained { "after" } else { "as given" }, result)));
+        let moment = if is_trained { "after" } else { "as given" };
+        let remark = (suite.picked == Some(Picked::CrossFitted)).then_some("cross-fitted");
+        rows.extend(suite.r#final.iter().map(|result| row(moment, result, cells(result, remark))));
     }
     if !rows.is_empty() {
         let header = ["suite", "when", "step", "solved", "95% interval", "mean reward", "cut off", "also"];

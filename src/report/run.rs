@@ -191,7 +191,10 @@ impl RunView {
         };
         let solved =
             suites(&|name| if can_solve { self.points(Phase::Eval, Some(name), "solve_rate") } else { Vec::new() });
-        let rewards = suites(&|name| evaluations.get(name).map(|suite| suite.mean_rewards()).unwrap_or_default());
+        let rewards = suites(&|name| match self.summary.suites[name].picked {
+            Some(_) => self.points(Phase::Eval, Some(name), "mean_reward"),
+            None => evaluations.get(name).map(|suite| suite.mean_rewards()).unwrap_or_default(),
+        });
         let terms = self.terms().map(|(term, _)| (term.as_str(), format!("rewards/{term}/mean")));
         let terms = [("total", "reward".to_owned())].into_iter().chain(terms).enumerate();
         let terms = terms.map(|(colour, (label, name))| line(colour, label, self.points(Phase::Grpo, None, &name)));

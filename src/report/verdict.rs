@@ -4,7 +4,7 @@ use super::RunView;
 use super::evaluations::{CUT_OFF, Change, Episodes, Evaluations, causes};
 use crate::config::Split;
 use crate::math::stats::mean;
-use crate::store::{Phase, SuiteSummary};
+use crate::store::{Phase, Picked, SuiteSummary};
 
 /// A share of failures or of groups that is worth a sentence.
 const LARGE_SHARE: f64 = 0.3;
@@ -47,6 +47,10 @@ impl Verdict {
         let level = |value: f64| if by_solving { format!("{:.1}%", 100.0 * value) } else { format!("{value:.3}") };
         let figure = if by_solving { "the share solved" } else { "the mean reward" };
         let opening = format!("On the {} of `{name}`, {figure}", suite.tasks_label());
+        if let Some(result) = suite.baseline.as_ref().filter(|_| suite.picked == Some(Picked::CrossFitted)) {
+            let value = result.tally.solve_rate.or(result.tally.mean_reward);
+            return self.results.extend(value.map(|value| format!("{opening} is {}, cross-fitted.", level(value))));
+        }
         if step == 0 {
             return self.results.push(format!("{opening} is {} before any training in this run.", level(whole.before)));
         }

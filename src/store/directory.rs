@@ -32,10 +32,13 @@ impl RunFiles {
     pub fn open(root: &Path) -> Result<Self, Refusal> {
         let files = Self::new(root);
         if files.holds_a_run() {
-            Ok(files)
-        } else {
-            Err(refusal(format!("{} is not a run directory: it has no plan.json", root.display())))
+            return Ok(files);
         }
+        let problem = refusal(format!("{} is not a run directory: it has no plan.json", root.display()));
+        Err(match root.ancestors().skip(1).take(2).find(|folder| Self::new(folder).holds_a_run()) {
+            Some(run) => problem.help(format!("name the run that it lies in: {}", Path::new(".").join(run).display())),
+            None => problem,
+        })
     }
 
     /// A run writes `experiment.toml` and then `plan.json`, before anything else.

@@ -145,6 +145,9 @@ impl Status {
 pub struct SuiteSummary {
     /// Whether the tasks were held out or trained on.
     pub split: Split,
+    /// Set in an evaluation of a run's `best/` on the tasks that picked it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub picked: Option<Picked>,
     /// Before any update.
     pub baseline: Option<SuiteResult>,
     /// After SFT, if another phase follows it.
@@ -164,6 +167,15 @@ pub struct SuiteSummary {
     pub is_best_cross_fitted: bool,
     /// For the weights in `final/`.
     pub r#final: Option<SuiteResult>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Picked {
+    /// The figures are that run's cross-fitted ones, and not those of the episodes.
+    CrossFitted,
+    /// That run has no figure for these settings. The tasks do not count as held out.
+    AsMeasured,
 }
 
 impl SuiteSummary {
@@ -192,6 +204,7 @@ impl SuiteSummary {
     /// What to call the tasks, so that no report passes training tasks off as held out.
     pub fn tasks_label(&self) -> &'static str {
         match self.split {
+            Split::Holdout if self.picked == Some(Picked::AsMeasured) => "tasks that picked these weights",
             Split::Holdout => "held-out tasks",
             Split::Train => "training tasks",
         }

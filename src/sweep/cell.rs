@@ -50,6 +50,7 @@ pub struct Planner {
     /// The hash of each local model or adapter, by its folder.
     pub weights: HashMap<String, String>,
     pub commits: Commits,
+    pub template_date: jiff::ZonedDateTime,
 }
 
 impl Planner {
@@ -63,8 +64,13 @@ impl Planner {
         let (label, stem) = (cell.label(), stem(&cell));
         // An audit that only warns can wait for the cell's own run.
         let may_audit = cell.loaded.experiment.check.before_run == BeforeRun::Refuse;
-        let options =
-            Options { smoke: self.smoke, for_profile: self.for_profile, may_audit, ..Options::new(Purpose::Train) };
+        let options = Options {
+            smoke: self.smoke,
+            for_profile: self.for_profile,
+            may_audit,
+            template_date: Some(self.template_date.clone()),
+            ..Options::new(Purpose::Train)
+        };
         let varies_tests = cell.swept.iter().any(|(key, _)| key.split('.').next() == Some("env"));
         let asked = Asked::all(&cell.loaded.experiment);
         self.commits.pin(&asked, &mut cell.loaded.experiment);

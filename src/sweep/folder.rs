@@ -13,9 +13,10 @@ use crate::data::read_text;
 use crate::error::{Refusal, refusal};
 use crate::plan::Record;
 use crate::plan::scripts::changed_data;
-use crate::store::{RunFiles, SWEEP_FOLDER, Summary, sweep_cells, write_file, write_json};
+use crate::store::{RunFiles, SWEEP_FOLDER, Summary, clock, sweep_cells, write_file, write_json};
 
 const COMMITS: &str = "commits.json";
+const TEMPLATE_DATE: &str = "template-date";
 
 pub struct Folder {
     pub root: PathBuf,
@@ -45,12 +46,26 @@ impl Folder {
             let damaged = |error| refusal(format!("{} is damaged: {error}", path.display()));
             return serde_json::from_str(&read_text(&path)?).map_err(damaged);
         }
+        let mut commits = Commits::default();
+        self.records().iter().for_each(|record| commits.note_run(record));
+        Ok(commits)
+    }
+
+    /// The oldest first.
+    fn records(&self) -> Vec<Record> {
         let runs = sweep_cells(&self.root).into_iter().map(|name| RunFiles::new(&self.root.join(name)));
         let mut records: Vec<Record> = runs.filter_map(|files| RunFiles::read(&files.plan()).ok()).collect();
         records.sort_by(|one, other| one.created_at.cmp(&other.created_at));
-        let mut commits = Commits::default();
-        records.iter().for_each(|record| commits.note_run(record));
-        Ok(commits)
+        records
+    }
+
+    /// The time that the chat templates of the folder's cells see: that of its first sweep.
+    pub fn template_date(&self) -> Result<jiff::ZonedDateTime> {
+        let path = self.own(TEMPLATE_DATE);
+        if path.exists() {
+            return clock::parse(read_text(&path)?.trim()).with_context(|| format!("{} is damaged", path.display()));
+        }
+        self.records().first().map_or_else(|| Ok(clock::now()), |first| clock::parse(&first.created_at))
     }
 
     /// Keeps other sweeps from naming or claiming cells, until it is dropped.
@@ -71,7 +86,7 @@ impl Folder {
             name: self.name_of(cell, &known),
             label: cell.label.clone(),
             root: self.root.clone(),
-            profile: None,
+            arguments: Vec::new(),
         };
         cells.into_iter().map(slot).collect()
     }
@@ -92,7 +107,7 @@ impl Folder {
         format!("{}-{id}", cell.stem)
     }
 
-    /// Writes the cells' experiment files, and pins the profile and the commits.
+    /// Writes the cells' experiment files, and pins the profile, the commits and the date.
     pub fn enter(&self, cells: &[&Planned], profile: Option<&str>, commits: &Commits) -> Result<Vec<Slot>> {
         let _lock = self.lock()?;
         let mut pinned = self.commits()?;
@@ -102,6 +117,10 @@ impl Folder {
         })?;
         write_json(&self.own(COMMITS), &pinned)?;
         profile.map(|name| write_file(&self.own("profile"), name.as_bytes())).transpose()?;
+        let date = self.template_date()?.to_string();
+        write_file(&self.own(TEMPLATE_DATE), date.as_bytes())?;
+        let mut arguments = vec![format!("--template-date={date}")];
+        arguments.extend(profile.map(|name| format!("--profile={name}")));
         let write = |(cell, slot): (&&Planned, Slot)| {
             // A run keeps the name and the commit that it began with.
             let mut experiment: toml::Table = cell.experiment.parse()?;
@@ -112,7 +131,7 @@ impl Folder {
                 model.remove("revision");
             }
             write_file(&slot.own("toml"), toml::to_string(&experiment)?.as_bytes())?;
-            Ok(Slot { profile: profile.map(str::to_owned), ..slot })
+            Ok(Slot { arguments: arguments.clone(), ..slot })
         };
         cells.iter().zip(self.slots(cells.iter().copied())).map(write).collect()
     }
@@ -124,7 +143,8 @@ pub struct Slot {
     pub name: String,
     pub label: String,
     root: PathBuf,
-    pub(super) profile: Option<String>,
+    /// What `runner run` gets beside the cell's file, once the cell is entered.
+    pub(super) arguments: Vec<String>,
 }
 
 impl Slot {

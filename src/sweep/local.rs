@@ -122,7 +122,7 @@ fn start(program: &Path, slot: &Slot, share: &Share, claim: File) -> Result<Chil
     // The leading dot keeps a folder whose name starts with a dash from being read as a flag.
     let [experiment, out] = [slot.own("toml"), slot.files().root].map(|path| Path::new(".").join(path));
     command.arg("run").arg(experiment).arg("--out").arg(out).args(["--resume", "--ranks=1"]);
-    command.args(slot.profile.as_ref().map(|name| format!("--profile={name}")));
+    command.args(&slot.arguments);
     command.env("RAYON_NUM_THREADS", share.threads.to_string());
     command.envs(share.gpu.as_ref().map(|gpu| ("CUDA_VISIBLE_DEVICES", gpu)));
     command.stdin(claim).stdout(log.try_clone()?).stderr(log);

@@ -93,6 +93,7 @@ impl Sweep {
             for_profile,
             weights: Default::default(),
             commits: folder.commits()?,
+            template_date: folder.template_date()?,
         };
 
         let (inner, mut planned): (Progress, Vec<Planned>) = (Arc::new(Inner(progress.clone())), Vec::new());

@@ -105,7 +105,7 @@ pub fn submit(
     sbatch.arg(format!("--array=0-{}{}", open.len() - 1, jobs.map_or(String::new(), |jobs| format!("%{jobs}"))));
     sbatch.arg("--parsable").arg("--chdir").arg(&root).arg(root.join(SWEEP_FOLDER).join("job.sh"));
     sbatch.arg(std::env::current_exe()?).arg(format!("{SWEEP_FOLDER}/{list}")).arg(settings.ranks.to_string());
-    sbatch.args(first.profile.as_ref().map(|name| format!("--profile={name}")));
+    sbatch.args(&first.arguments);
     if is_offline {
         sbatch.env("HF_HUB_OFFLINE", "1");
     }

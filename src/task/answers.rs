@@ -1,22 +1,24 @@
 //! Tells an answer that gives its problem away, such as a function, from one that many tasks rightly have, such as `4`.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
 use super::code::{Block, Function, fenced_blocks, looks_like_code};
+use super::shape::{defines, is_word, shape_hash, tokens};
 use super::short_hash;
 
-/// Code with fewer, such as `return True` or `print("YES")`, answers any number of problems.
-const LEAST_NAMES: usize = 3;
+/// Code with fewer, such as `return a + b` or `print("YES")`, answers any number of problems.
+const LEAST_NAMES: usize = 4;
 /// Shorter text, without its white space, may be a final answer in a fixed sentence.
 const LEAST_PROSE_BYTES: usize = 200;
 
-/// A hash that is equal for answers which differ in white space at most.
+/// A hash that is equal for answers which differ in white space at most, or for code in its own names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fingerprint {
     Code(u64),
-    /// Such as a worked solution, a long diff or a stock reply.
+    /// Such as a worked solution or a long diff. It may also be a stock reply.
     Prose(u64),
 }
 
@@ -55,20 +57,57 @@ impl Answers {
         let main = blocks.iter().max_by_key(|block| {
             (blocks.len() > 1).then(|| (!block.is_tests(), !block.functions().is_empty(), block.text.len()))
         });
-        let as_written = Fingerprint::of(answer, is_run);
-        match main.filter(|main| has_enough_names(main.text)) {
-            Some(main) => {
-                self.wholes.extend(code_hash(&[main.text]).into_iter().chain(block_hash(main)).map(Fingerprint::Code));
+        self.add_blocks(main, &blocks);
+        if !main.is_some_and(|main| has_enough_names(main.text)) {
+            self.wholes.extend(Fingerprint::of(reply, is_run).or_else(|| Fingerprint::of(answer, is_run)));
+        }
+        self.add_blocks(None, &Block::all_in(thinking, false));
+    }
+
+    /// For raw text that has a question before its answer, which is then the last code in it.
+    pub fn add_transcript(&mut self, text: &str) {
+        static TURN: LazyLock<Regex> = LazyLock::new(|| {
+            let marks = r"<\|[^|>\s]+\|>(?:assistant\n)?|</?s>|\[/?INST\]|<\w+_of_turn>(?:model\n)?|(?m:^#{2,3} [A-Z][\w ]*(?::|$))";
+            Regex::new(marks).expect("a valid pattern")
+        });
+        let turns = Vec::from_iter(TURN.split(text).filter(|turn| !turn.trim().is_empty()));
+        let blocks = if text.contains("```") {
+            Block::all_in(text, false)
+        } else {
+            turns.iter().flat_map(|turn| Block::all_in(turn, false)).flat_map(Block::versions).collect()
+        };
+        let main = blocks.iter().max_by_key(|block| (!block.is_tests(), !block.functions().is_empty()));
+        self.add_blocks(main.filter(|main| !is_edit(main.text)), &blocks);
+        self.wholes.extend(turns.last().filter(|_| main.is_none()).and_then(|reply| Fingerprint::of(reply, false)));
+    }
+
+    /// `main` is the one that is the answer.
+    fn add_blocks(&mut self, main: Option<&Block>, blocks: &[Block]) {
+        for block in blocks {
+            let functions = block.functions();
+            let is_main = main.is_some_and(|main| std::ptr::eq(main, block)) && has_enough_names(block.text);
+            let is_lone = matches!(functions[..], [function] if function.lines.len() == block.lines.len());
+            let hashes = match functions[..] {
+                [function] if is_lone => function_hashes(function),
+                [function] if is_stub(function) => [None; 2],
+                _ => [code_hash(&block.lines), shape_hash(&block.lines)],
+            };
+            if is_main {
+                let hashes = [code_hash(&[block.text])].into_iter().chain(hashes).flatten();
+                self.wholes.extend(hashes.map(Fingerprint::Code));
+            } else {
+                self.parts.extend(hashes.into_iter().flatten());
             }
-            None if thinking.is_empty() => self.wholes.extend(as_written),
-            None => self.wholes.extend(Fingerprint::of(reply, is_run).or(as_written)),
+            if !is_lone {
+                self.parts.extend(functions.into_iter().flat_map(function_hashes).flatten());
+            }
         }
-        // Weights of an earlier release know the answer by this alone.
-        self.parts.extend(as_written.map(Fingerprint::hash));
-        for block in blocks.iter().chain(&Block::all_in(thinking, false)) {
-            self.parts.extend(code_hash(&block.lines));
-            self.parts.extend(block.functions().into_iter().filter_map(function_hash));
-        }
+    }
+
+    pub fn dedup(&mut self) {
+        let mut seen = HashSet::new();
+        self.wholes.retain(|whole| seen.insert(whole.hash()));
+        self.parts.retain(|part| seen.insert(*part));
     }
 }
 
@@ -86,22 +125,18 @@ fn code_hash(lines: &[&str]) -> Option<u64> {
     has_enough_names(&code).then(|| short_hash(&without_space(&code)))
 }
 
-/// That of its body, which some data sets give alone. A body that tells too little needs the signature.
-fn function_hash(function: Function) -> Option<u64> {
-    code_hash(function.body).or_else(|| code_hash(function.lines).filter(|_| !is_stub(function)))
+/// That of its body, which some data sets give alone, and of its shape. A body that tells too little needs the signature.
+fn function_hashes(function: Function) -> [Option<u64>; 2] {
+    if is_stub(function) {
+        return [None; 2];
+    }
+    [code_hash(function.body).or_else(|| code_hash(function.lines)), shape_hash(function.lines)]
 }
 
 /// Starter code, where only the docstring may tell the problem.
 fn is_stub(function: Function) -> bool {
-    function.body.iter().all(|line| ["pass", "...", "raise NotImplementedError"].contains(&line.trim()))
-}
-
-fn block_hash(block: &Block) -> Option<u64> {
-    match block.functions()[..] {
-        [function] if function.lines.len() == block.lines.len() => function_hash(function),
-        [function] if is_stub(function) => None,
-        _ => code_hash(&block.lines),
-    }
+    !function.body.is_empty()
+        && function.body.iter().all(|line| ["pass", "...", "raise NotImplementedError"].contains(&line.trim()))
 }
 
 /// A small edit, such as a corrected import, is right for many programs.
@@ -109,12 +144,17 @@ fn is_edit(code: &str) -> bool {
     code.lines().any(|line| line.starts_with("@@ ") || line.starts_with("<<<<<<< "))
 }
 
-/// Names in strings, and LaTeX's commands, do not count.
+/// Names in strings, and LaTeX's commands, do not count. A definition counts twice, since it names its problem.
 fn has_enough_names(code: &str) -> bool {
-    static PART: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""[^"\n]*"|'[^'\n]*'|\\?[A-Za-z_][A-Za-z0-9_]*"#).expect("a valid pattern"));
-    let mut names = PART.find_iter(code).filter(|part| !part.as_str().starts_with(['"', '\'', '\\']));
-    names.nth(LEAST_NAMES - 1).is_some()
+    let mut names = 0;
+    let mut before = "";
+    code.lines().flat_map(tokens).any(|token| {
+        if is_word(token) && token.is_ascii() && before != "\\" {
+            names += 1 + usize::from(defines(token));
+        }
+        before = token;
+        names >= LEAST_NAMES
+    })
 }
 
 #[cfg(test)]
@@ -131,8 +171,8 @@ mod tests {
     fn a_function_is_known_by_its_body() {
         for (whole, body) in [
             (
-                "import os\ndef f(\n    a,\n) -> int:\n    '''Twice.\n\nOr so.'''\n    return a + a\n",
-                "    return a + a",
+                "import os\ndef f(\n    a,\n) -> int:\n    '''Twice.\n\nOr so.'''\n    return max(a, b)\n",
+                "    return max(a, b)",
             ),
             ("const f = (a) => {\n  // Twice\n  let b = a;\n  return a + b;\n}", "  let b = a;\n  return a + b;\n}\n"),
         ] {
@@ -152,9 +192,9 @@ mod tests {
     fn code_is_known_in_any_wrapping_and_final_answers_are_not_code() {
         for code in [
             "def f(): return 3",
-            "    return a + b\n",
+            "    return a + b * c\n",
             "print(sum(map(int, input().split())))",
-            "total = sum(xs)",
+            "total = sum(xs) + rest",
             "int twice(int n) { return 2 * n; }",
             "static int twice(int n) {\n  return 2 * n;\n}",
             "const twice = (n) => 2 * n",
@@ -171,6 +211,7 @@ mod tests {
             "yes",
             "The answer is (B).",
             "x = 4",
+            "    return a + b\n",
             "y = m x + b",
             "O(n log n)",
             r"x = \frac{\sqrt{3}}{2}",
@@ -182,7 +223,7 @@ mod tests {
         ] {
             assert_eq!(Fingerprint::of(answer, false), None, "{answer}");
         }
-        assert!(Fingerprint::of("twice n = 2 * n", true).is_some() && Fingerprint::of("pass", true).is_none());
+        assert!(Fingerprint::of("times n m = m * n", true).is_some() && Fingerprint::of("pass", true).is_none());
         assert!(matches!(Fingerprint::of(&"So it follows. ".repeat(20), false), Some(Fingerprint::Prose(_))));
     }
 }

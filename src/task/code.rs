@@ -93,6 +93,17 @@ impl<'a> Block<'a> {
         Self { text, lines }
     }
 
+    /// Cuts it where it defines a function again, as a bug and its fix do that stand one after the other.
+    pub fn versions(self) -> Vec<Self> {
+        let functions = self.functions();
+        let name = |function: &Function<'_>| function.lines[0].split('(').next().map(str::to_owned);
+        let again = functions.iter().skip(1).rfind(|function| name(function) == name(&functions[0]));
+        match again.map(|function| function.lines[0].as_ptr().addr() - self.text.as_ptr().addr()) {
+            Some(start) => vec![Self::new(&self.text[..start]), Self::new(&self.text[start..])],
+            None => vec![self],
+        }
+    }
+
     pub fn is_tests(&self) -> bool {
         let lines = Vec::from_iter(self.text.lines().map(str::trim).filter(|line| !line.is_empty()));
         let is_check = |line: &&&str| ["assert", "self.assert", "expect("].iter().any(|word| line.starts_with(word));

@@ -11,6 +11,7 @@ mod order;
 mod parquet;
 mod prompt;
 mod remote;
+mod shape;
 mod source;
 mod table;
 
@@ -27,7 +28,7 @@ pub use self::dataset::pin_datasets;
 pub use self::files::FileReader;
 pub use self::generate::{Breakage, MUTATE, Trial};
 pub use self::order::Order;
-pub use self::prompt::{Part, Prompter};
+pub use self::prompt::{Part, PromptHashes, Prompter};
 use crate::config::{Loaded, Origins};
 use crate::data::{Data, Fields, map_in_order};
 use crate::error::Refusal;
@@ -62,10 +63,10 @@ pub struct Task {
 #[derive(Clone, Default)]
 pub struct Likeness {
     pub prompt: Option<u64>,
+    /// Of its prompt without the system message, where that still tells the problem.
+    pub question: Option<u64>,
     /// Of its reference and its SFT target, where those give the problem away.
     pub answers: Vec<u64>,
-    /// The same for those that every task has. No share could be held out by them, so they join nothing.
-    pub universal: Vec<u64>,
     /// Of the blocks and functions in its answers, but for common ones. They match only what is a whole answer.
     pub parts: Vec<u64>,
 }

@@ -32,6 +32,17 @@ enum Form {
     Messages,
 }
 
+/// Each is equal for texts that differ in white space at most.
+#[derive(Clone, Copy)]
+pub struct PromptHashes {
+    pub whole: u64,
+    pub system: u64,
+    /// Of all other messages.
+    pub question: u64,
+    /// Whether those have a block of code, or more words than the system message.
+    pub is_mostly_question: bool,
+}
+
 /// What a template gives.
 pub enum Part {
     Text(String),
@@ -83,13 +94,21 @@ impl Prompter {
         self.form != Form::Raw
     }
 
-    /// Equal for tasks whose prompts differ in white space at most.
-    pub fn hash(&self, task: &Task) -> Result<u64, Refusal> {
-        let texts = match self.render(task)? {
-            Text::Raw(text) => vec![text],
-            Text::Chat(chat) => chat.messages.into_iter().filter_map(|message| message.content).collect(),
+    pub fn hashes(&self, task: &Task) -> Result<PromptHashes, Refusal> {
+        let messages = match self.render(task)? {
+            Text::Raw(text) => vec![Message::new(Role::User, text)],
+            Text::Chat(chat) => chat.messages,
         };
-        Ok(super::short_hash(&Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ")))
+        let [mut whole, mut system, mut question] = [Vec::new(), Vec::new(), Vec::new()];
+        for Message { role, content, .. } in &messages {
+            let start = whole.len();
+            whole.extend(content.iter().flat_map(|text| text.split_whitespace()));
+            let part = if matches!(role, Role::System | Role::Developer) { &mut system } else { &mut question };
+            part.extend_from_slice(&whole[start..]);
+        }
+        let is_mostly_question = question.len() > system.len() || question.iter().any(|word| word.starts_with("```"));
+        let [whole, system, question] = [whole, system, question].map(|words| super::short_hash(&words.join(" ")));
+        Ok(PromptHashes { whole, system, question, is_mostly_question })
     }
 
     /// What the model is shown. If the messages end with the assistant's, that is the reply, and is left out.

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
@@ -27,6 +29,15 @@ pub fn environment() -> Environment<'static> {
 
 pub fn add(environment: &mut Environment, name: &str, source: &str) -> Result<(), Error> {
     environment.add_template_owned(name.to_owned(), nesting::guard(source, false)?)
+}
+
+/// Whether the source has a variable of this name.
+pub fn mentions(source: &str, name: &str) -> bool {
+    let mut follows_dot = false;
+    tokenize(source, false, SyntaxConfig::default()).map_while(Result::ok).any(|(token, _)| {
+        let is_variable = !std::mem::replace(&mut follows_dot, matches!(token, Token::Dot));
+        is_variable && matches!(token, Token::Ident(word) if word == name)
+    })
 }
 
 /// Stops as soon as the text is too long.

@@ -49,6 +49,9 @@ fn the_chat_template_gets_its_arguments_and_a_rows_own_win() {
     project.write("model/chat_template.jinja", "{{ enable_thinking }} {{ mood }} {{ tools is none }}");
     let set = "--set prompt.chat_template_kwargs.enable_thinking=false --set prompt.chat_template_kwargs.mood=given";
     assert_eq!(shown(&project, &format!("--unset prompt {set}")).1, "False own True");
+    project
+        .runner("plan a.toml --unset prompt --set prompt.chat_template_kwargs.thinking=false")
+        .refuses(&["does not read `thinking`"]);
 }
 
 #[test]

@@ -176,8 +176,44 @@ fn each_half_of_the_families_is_scored_at_the_step_that_the_other_picks() {
     assert!(flattered > 0, "no run tells the two figures apart");
     project.runner("resume run-1 --from 5 --out again").ok();
     project.assert_same_run("run-1", "again");
-    assert_contains(&project.runner("eval run-1/best --out same").ok().stderr, &["was picked for its score on these"]);
     assert!(!project.runner("eval run-1 --out last").ok().stderr.contains("picked"));
+}
+
+#[test]
+fn the_tasks_that_picked_best_do_not_flatter_it_in_a_later_evaluation() {
+    let project = tossing();
+    let solved = |run: &str, step: &Value| {
+        let episodes = project.rows(&format!("{run}/episodes.jsonl"), "eval");
+        episodes.iter().filter(|row| row["suite"] == "two" && row["step"] == *step && row["solved"] == true).count()
+    };
+    let suite = |run: &str| project.json(&format!("{run}/summary.json"))["suites"]["two"].clone();
+    let is_flattered = |run: &String| {
+        project.runner(&format!("run b.toml --out {run} --set seed={run}")).ok();
+        suite(run)["best"]["solved"] != solved(run, &suite(run)["best"]["step"])
+    };
+    let run = (1..4).map(|seed| seed.to_string()).find(is_flattered).unwrap();
+    let best = &suite(&run)["best"];
+    let printed = project.runner(&format!("eval {run}/best --out same")).ok();
+    assert_eq!(solved("same", &json!(0)), solved(&run, &best["step"]));
+    for moment in ["baseline", "best", "final"] {
+        assert_eq!(suite("same")[moment]["solved"], best["solved"]);
+    }
+    let share = |solved: usize| format!("{:.1}%", solved as f64 / 0.12);
+    for text in [printed.stdout, project.runner("show same").ok().stdout] {
+        let text = String::from_iter(text.lines().filter(|line| line.contains("two")));
+        assert_contains(&text, &["cross-fitted", &share(best["solved"].as_u64().unwrap() as usize)]);
+        assert!(!text.contains(&share(solved("same", &json!(0)))), "{text}");
+    }
+
+    project.runner(&format!("export {run}/best --out copy")).ok();
+    let weights = |folder: &str| project.bytes(&format!("{folder}/adapter_model.safetensors"));
+    assert_eq!(weights("copy"), weights(&format!("{run}/best")));
+    project.runner(&format!("export {run}/checkpoints/step-5")).refuses(&["name the run that it lies in"]);
+    let printed = project.runner("eval b.toml --set model.adapter=./copy --out copied").ok();
+    assert_contains(&printed.stdout, &["two (tasks that picked these weights)", "other (held-out tasks)"]);
+    project.write("two.jsonl", project.text("two.jsonl") + r#"{"id": "new", "text": "New", "n": 1}"#);
+    project.runner(&format!("eval {run}/best --out more")).ok();
+    assert_eq!([&suite("more")["final"]["tasks"], &suite("more")["picked"]], [&json!(1), &Value::Null]);
 }
 
 #[test]

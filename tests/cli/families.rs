@@ -66,12 +66,43 @@ fn an_answer_that_many_tasks_rightly_have_joins_none() {
         |n: usize| [n.to_string(), "yes".into(), format!("The answer is {n}."), stock.clone(), "```\npass\n```".into()];
     let project = bugs(|n, _| json!({"fixed_code": answers(n)[n % 5]}));
     assert_eq!(splits(&project, "--set sft.completion={{task.fixed_code}}"), alone);
-
-    let project = bugs(|_, _| json!({"fixed_code": code(0, 0)}));
+    let added = |n| format!("def f{n}(a, b):\n    return a + b");
+    let project = bugs(|n, bug| json!({"fixed_code": added(3 * n + bug), "completion": "return a + b"}));
     assert_eq!(splits(&project, ""), alone);
-    assert_contains(&project.runner("run b.toml --out run").ok().stderr, &["held-out tasks duplicate a training task"]);
-    project.runner("eval run --out again").ok();
-    assert_eq!(project.json("again/plan.json")["tasks"], project.json("run/plan.json")["tasks"]);
+}
+
+#[test]
+fn tasks_that_all_have_one_answer_are_one_problem() {
+    let project = bugs(|_, _| json!({"fixed_code": code(0, 0)}));
+    for share in [0.3, 0.9] {
+        let printed = project.runner(&format!("tasks b.toml --set tasks.all.holdout={share}")).ok();
+        assert!(sides(&parse_lines(&printed.stdout))[1].is_empty());
+        assert_contains(&printed.stderr, &["all have one answer", "allow_shared_answers"]);
+    }
+    assert!(!sides(&listed(&project, "b.toml --set eval.allow_shared_answers=true"))[1].is_empty());
+}
+
+#[test]
+fn a_system_message_makes_no_new_problem_unless_it_states_it() {
+    let chat = |system: String, user: String| json!({"messages": [{"role": "system", "content": system}, {"role": "user", "content": user}]});
+    let split = |project: &Project| listed(project, "b.toml --unset prompt.user");
+    for styles in [3, 90] {
+        let project = bugs(|n, bug| chat(format!("Style {}", (3 * n + bug) % styles), format!("Please fix bug {n}")));
+        let [trained, held_out] = sides(&split(&project));
+        assert!(trained.is_disjoint(&held_out) && (4..15).contains(&held_out.len()), "{styles}: {held_out:?}");
+    }
+    let alone = column(&listed(&bugs(|_, _| json!({})), "b.toml"), "/split");
+    for wordings in [1, 3, 15] {
+        let project =
+            bugs(|n, bug| chat(format!("Here is bug {n} {bug}"), format!("Fix {}", (3 * n + bug) % wordings)));
+        assert_eq!(column(&split(&project), "/split"), alone, "{wordings}");
+    }
+
+    let project = bugs(|_, _| json!({}));
+    project.runner("run a.toml --out run --set prompt.system=One").ok();
+    project.write_rows("new.jsonl", ["Bug 1", "New"].map(|text| json!({"id": text, "text": text})));
+    project.runner("eval run --out again --set tasks.all.path=new.jsonl --set prompt.system=Two").ok();
+    assert_eq!(column(&project.rows("again/episodes.jsonl", "eval"), "/task_id"), json!(["New"]));
 }
 
 #[test]
@@ -183,7 +214,16 @@ fn shared_code_joins_tasks_wherever_it_stands() {
     let taught = "sft.completion = '{{ task.c }}'";
     let compared = "reward.terms.s = { type = 'similarity', reference = '{{ task.c }}' }";
     type Fields<'a> = &'a dyn Fn(usize, usize) -> Value;
-    let cases: [(&str, Fields); 9] = [
+    let raw = "unset = ['prompt', 'grpo', 'reward']\nsft.max_steps = 1";
+    let buggy = |n, bug: usize| function(n).replace("abs", ["int", "str", "len"][bug]);
+    let renamed = |n, bug| function(n).replace('y', &format!("y{bug}")).replace("f(", &format!("f{n}_{bug}("));
+    let cases: [(&str, Fields); 15] = [
+        ("", &|n, bug| json!({"solution": renamed(n, bug)})),
+        ("", &|n, _| json!({"completion": function(n)})),
+        ("", &|n, _| json!({"completion": [{"role": "assistant", "content": fenced(&function(n))}]})),
+        (raw, &|n, bug| json!({"text": format!("{}Fixed:\n{}", fenced(&buggy(n, bug)), fenced(&function(n)))})),
+        (raw, &|n, bug| json!({"text": format!("# bug\n{}# fix\n{}", buggy(n, bug), function(n))})),
+        (raw, &|n, bug| json!({"text": format!("<|im_start|>Bug {bug}\n### Reply: {}<|im_end|>", function(n))})),
         ("", &in_three_forms),
         ("", &|n, bug| match bug {
             0 => json!({"prompt": "def f(x):\n", "canonical_solution": format!("    return {n}\n")}),
@@ -221,20 +261,6 @@ fn a_trained_function_is_not_held_out_in_another_form() {
     project.write_rows("new.jsonl", rows.map(row));
     project.runner("eval run --out again --set tasks.all.path=new.jsonl").ok();
     assert_eq!(column(&project.rows("again/episodes.jsonl", "eval"), "/task_id"), json!(["c"]));
-}
-
-#[test]
-fn a_run_from_before_parts_of_answers_counted_keeps_its_split() {
-    let project = bugs(in_three_forms);
-    project.runner("run b.toml --out run --set eval.allow_shared_answers=true").ok();
-    let mut record = project.json("run/plan.json");
-    record.as_object_mut().unwrap().remove("predates_parts").unwrap();
-    record["experiment"]["eval"]["allow_shared_answers"] = false.into();
-    project.write("run/plan.json", record.to_string());
-    project
-        .write("run/experiment.toml", project.text("run/experiment.toml").replace("allow_shared_answers = true", ""));
-    project.runner("resume run --set grpo.max_steps=4").ok();
-    assert_eq!(project.json("run/plan.json")["tasks"], record["tasks"]);
 }
 
 #[test]

@@ -189,3 +189,19 @@ fn a_file_that_is_not_cached_is_not_taken_for_one_that_does_not_exist() {
     cache("model", "generation_config.json");
     offline("name").ok();
 }
+
+#[test]
+fn downloaded_weights_know_what_they_were_trained_on() {
+    let project = Project::new();
+    project.runner("run a.toml --out run").ok();
+    project.write("model/.trained-on", project.bytes("run/final/.trained-on"));
+    project.write("tasks.jsonl", project.text("tasks.jsonl") + r#"{"id": "new", "text": "New"}"#);
+    let hub = Hub::start(&project);
+    for (out, is_offline) in [("online", "0"), ("offline", "1")] {
+        let arguments = format!("eval a.toml --out {out} --set model.name=us/open --set tasks.all.holdout=1");
+        hub.runner(&project, &arguments).env("HF_HUB_OFFLINE", is_offline).ok();
+        assert_eq!(project.json(&format!("{out}/plan.json"))["tasks"]["all"]["holdout"], 1);
+    }
+    project.write("model/.trained-on", "cut");
+    project.runner("plan a.toml").refuses(&[".trained-on is damaged"]);
+}

@@ -117,3 +117,15 @@ fn a_run_keeps_its_date_in_any_zone_and_needs_no_database_of_zones() {
     assert_eq!(evaluated(&project, "run", "prompt_ids"), expected);
     project.runner("run b.toml --out nowhere").env("TZ", "No/Where").ok();
 }
+
+#[test]
+fn all_cells_of_a_sweep_see_one_date() {
+    let project = Project::new();
+    project.extend(SETTINGS);
+    project.write("model/chat_template.jinja", "{{ strftime_now('%d %b') }}{{ messages[0].content }}");
+    project.runner("sweep b.toml --out all --set sweep.grid.seed=[1]").env("TZ", "WWW12").ok();
+    project.runner("sweep b.toml --out all --set sweep.grid.seed=[1,2]").env("TZ", "EEE-14").ok();
+    let cells = project.list("all").into_iter().filter(|name| !name.contains('.'));
+    let prompts = Vec::from_iter(cells.map(|cell| evaluated(&project, &format!("all/{cell}"), "prompt_ids")));
+    assert!(prompts.len() == 2 && prompts[0] == prompts[1]);
+}

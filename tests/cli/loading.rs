@@ -113,6 +113,8 @@ fn a_field_that_nothing_reads_is_named() {
         *warnings,
         json!(["the model's config has `new_multiplier`, which the `llama` architecture does not use"])
     );
+    project.patch("model/config.json", json!({"auto_map": {"AutoModelForCausalLM": "own.LlamaForCausalLM"}}));
+    project.runner("plan a.toml").refuses(&["`new_multiplier` = 2", "auto_map"]);
 }
 
 #[test]

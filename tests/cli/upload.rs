@@ -142,8 +142,10 @@ fn a_run_uploads_its_adapter_in_private_and_the_token_is_written_nowhere() {
     let state = hub.state();
     let repository = &state.repositories["fixer"];
     assert!(repository.private && state.shards == 1);
-    let exported =
-        project.list("run/export").into_iter().filter(|name| !name.starts_with('.') || name == ".base-weights");
+    let exported = project
+        .list("run/export")
+        .into_iter()
+        .filter(|name| !name.starts_with('.') || [".base-weights", ".trained-on"].contains(&name.as_str()));
     assert_eq!(Vec::from_iter(repository.files.keys().cloned()), Vec::from_iter(exported));
     project.patch("run/export/adapter_config.json", json!({"base_model_name_or_path": "model"}));
     for (name, contents) in &repository.files {

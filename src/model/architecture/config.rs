@@ -241,7 +241,8 @@ impl ConfigFile {
         Ok(MlpSpec { width: self.config.intermediate_size, gate, bias: self.config.mlp_bias, fused_gate_up: false })
     }
 
-    /// Refuses what is left unread and would change the mathematics. Warns of what is unknown, as transformers passes it over.
+    /// Refuses what is left unread and would change the mathematics. An unknown field changes nothing in transformers'
+    /// class either, and gets a warning, unless the model has code of its own that could read it.
     pub fn finish(mut self) -> Result<(ModelConfig, Vec<String>), Refusal> {
         if !self.config.particulars.contains_key("layer_types") {
             self.layers_of_kind("full_attention", |_| false)?;
@@ -258,6 +259,14 @@ impl ConfigFile {
                 None if is_descriptive || RopeParameters::FIELDS.contains(&name.as_str()) => {}
                 None => unknown.push(name),
             }
+        }
+        // Phi's own code is what went into transformers.
+        let code = self.fields.get("auto_map").and_then(|classes| classes.get("AutoModelForCausalLM"));
+        if let Some(name) = unknown.first().filter(|_| code.is_some() && self.config.model_type != "phi3") {
+            return Err(unsupported(name, &self.fields[*name]).help(
+                "its `auto_map` names code that may read the field, and is not run; to load the model as transformers \
+                 does without `trust_remote_code`, remove `auto_map` in a copy",
+            ));
         }
         let warning = (!unknown.is_empty()).then(|| {
             let family = &self.config.model_type;

@@ -51,7 +51,7 @@ impl ChatTemplate {
     }
 
     pub fn reads(&self, name: &str) -> bool {
-        self.0.get_template("chat").is_ok_and(|template| template.source().contains(name))
+        self.0.get_template("chat").is_ok_and(|template| jinja::mentions(template.source(), name))
     }
 
     pub fn render(&self, messages: &[Message], kwargs: &Fields, add_generation_prompt: bool) -> Result<String, Error> {
