@@ -33,12 +33,13 @@ pub struct Condition {
     of: fn(&Run, &Metric) -> Option<Value>,
 }
 
-pub const CONDITIONS: [Condition; 5] = [
+pub const CONDITIONS: [Condition; 6] = [
     Condition { flag: "tasks", in_words: "had other task data, or evaluated other tasks", of: tasks },
     Condition { flag: "profile", in_words: "used another profile", of: profile },
     Condition { flag: "decoding", in_words: "evaluated with other decoding settings", of: decoding },
     Condition { flag: "scoring", in_words: "scored the evaluation in another way", of: scoring },
     Condition { flag: "weights", in_words: "began from other weights", of: weights },
+    Condition { flag: "model", in_words: "had another model config, tokenizer or chat template", of: model },
 ];
 
 fn suite<'a>(run: &'a Run, metric: &Metric) -> Option<&'a Value> {
@@ -81,6 +82,10 @@ pub fn scoring(run: &Run, metric: &Metric) -> Option<Value> {
 
 fn weights(run: &Run, _: &Metric) -> Option<Value> {
     run.is_trained().then(|| json!(["model.name", "model.adapter"].map(|key| run.record.fingerprints.get(key))))
+}
+
+fn model(run: &Run, _: &Metric) -> Option<Value> {
+    run.record.files_hash().filter(|_| run.is_trained()).map(Value::from)
 }
 
 /// The most frequent value, or the first of those.

@@ -34,6 +34,7 @@ fn settings_of(run: &Run) -> Settings {
     let short = |hash: &String| json!(hash.get(..8).unwrap_or(hash));
     found.extend(run.record.tasks.iter().map(|(name, source)| (format!("tasks.{name}.hash"), short(&source.hash))));
     found.extend(run.record.fingerprints.iter().map(|(key, hash)| (format!("{key}_hash"), short(hash))));
+    found.extend(run.record.files_hash().map(|hash| ("model.files_hash".into(), short(&hash.into()))));
     for (key, files) in run.record.scripts.iter().flatten() {
         found.insert(format!("{key}.content"), short(&blake3::hash(json!(files).to_string().as_bytes()).to_string()));
     }

@@ -125,6 +125,9 @@ fn merge(
     let ModelPlan { repository, mut blueprint, adapter, compute, .. } =
         ModelPlan::new(&mut loaded, files, Purpose::Evaluate, false, &mut Vec::new(), progress)?;
     untie(&mut blueprint, &repository, record.heads().get("model.name"))?;
+    if is_adapter {
+        record.base_config().check(blueprint.config())?;
+    }
     let kernels = compute.open(&[blueprint.config().head_dim])?;
     let merge = Merge {
         blueprint: &blueprint,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::config::Loaded;
 use crate::kernels::Kernels;
 use crate::plan::scripts::{self, DataFiles};
-use crate::plan::{Options, Plan, Record, gigabytes};
+use crate::plan::{BaseConfig, Options, Plan, Record, gigabytes};
 use crate::reward::{Clock, Scorer};
 use crate::rollout::{OomBackoff, Rollouts};
 use crate::store::clock;
@@ -25,12 +25,13 @@ pub struct Job {
 pub(super) struct Inherited {
     pub template_date: Option<jiff::ZonedDateTime>,
     heads: BTreeMap<String, bool>,
+    config: BaseConfig,
 }
 
 impl Inherited {
     pub fn of(run: &Record) -> Result<Self> {
         let template_date = clock::parse(run.template_date.as_ref().unwrap_or(&run.created_at))?;
-        Ok(Self { template_date: Some(template_date), heads: run.heads() })
+        Ok(Self { template_date: Some(template_date), heads: run.heads(), config: run.base_config() })
     }
 }
 
@@ -49,6 +50,8 @@ impl Job {
         // A run goes on with the weights that it began with, whatever its adapter came from.
         plan.model.adapter_base.take_if(|_| is_resumed);
         plan.untie_heads(&run.heads)?;
+        let checked = run.config.check(plan.model.blueprint.config());
+        checked.map_err(|problem| problem.at(plan.loaded.origins.place("model.name")))?;
         let blueprints =
             [&plan.model.blueprint].into_iter().chain(plan.teacher.iter().map(|teacher| &teacher.blueprint));
         let mut head_dims = Vec::from_iter(blueprints.map(|blueprint| blueprint.config().head_dim));

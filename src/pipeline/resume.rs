@@ -228,11 +228,6 @@ fn check_settings(plan: &Plan, files: &RunFiles, record: &Record, accept_changes
     if may_retokenize && ["stop_tokens", "prompts_hash"].iter().any(differs) {
         accepted.push("prompts are now tokenized as transformers does it".into());
     }
-    // An earlier release recorded fewer of the config's fields.
-    let (then, now) = (model(record, "shape").unwrap_or_default(), model(&current, "shape").unwrap_or_default());
-    if then.as_object().into_iter().flatten().any(|(field, value)| now[field] != *value) {
-        return refuse("model.name", "there is a change in the model's config".into());
-    }
     for (part, name) in [("stop_tokens", "stop tokens"), ("prompts_hash", "tokenizer or chat template")] {
         if differs(&part) && !may_retokenize {
             return refuse("model.name", format!("there is a change in the model's {name}"));

@@ -12,7 +12,17 @@ use crate::task::{Answers, Fingerprint, Likeness, PromptHashes, Task, TaskSet};
 use crate::template::Template;
 
 /// Where public data sets keep a solution. They count if the experiment names no reference.
-const SOLUTION_FIELDS: [&str; 4] = ["solution", "canonical_solution", "ground_truth", "code"];
+const SOLUTION_FIELDS: [&str; 9] = [
+    "solution",
+    "canonical_solution",
+    "ground_truth",
+    "oracle_code",
+    "correct_code",
+    "reference_code",
+    "reference_solution",
+    "solutions",
+    "code",
+];
 /// Where they keep a reply. They count if the experiment reads none.
 const REPLY_FIELDS: [&str; 6] = ["completion", "response", "output", "answer", "messages", "conversations"];
 /// Prose that more tasks have is a stock phrase.
@@ -27,6 +37,7 @@ fn texts(task: &Task, names: &[&str]) -> Vec<String> {
             let messages = Message::list(value).into_iter().flatten();
             messages.filter(|message| message.role == Role::Assistant).filter_map(|message| message.content).collect()
         }
+        Some(Data::Text(text)) if text.starts_with("[\"") => serde_json::from_str(&text).unwrap_or_else(|_| vec![text]),
         Some(Data::Text(text)) => vec![text],
         Some(Data::List(items)) => items.iter().filter_map(Data::as_text).map(str::to_owned).collect(),
         _ => Vec::new(),
@@ -39,6 +50,7 @@ struct Finder<'a> {
     executor: &'a Executor,
     /// The references of the `similarity` terms that read nothing but the task.
     compared: Vec<Template>,
+    solution_fields: Vec<&'a str>,
     reply_fields: Vec<&'a str>,
     /// SFT learns raw text that holds both a question and its answer.
     is_raw_taught: bool,
@@ -53,6 +65,7 @@ impl<'a> Finder<'a> {
         Self {
             executor,
             compared: loaded.experiment.reward.terms.iter().filter_map(compile).collect(),
+            solution_fields: SOLUTION_FIELDS.into_iter().filter(|name| tasks.has_field(name)).collect(),
             reply_fields: REPLY_FIELDS.into_iter().filter(|name| tasks.has_field(name)).collect(),
             is_raw_taught: loaded.experiment.sft.as_ref().is_some_and(|sft| sft.completion.is_none()),
         }
@@ -61,7 +74,7 @@ impl<'a> Finder<'a> {
     fn answers(&self, task: &Task) -> Result<Answers, Refusal> {
         let Self { executor, .. } = self;
         let mut answers = Answers::default();
-        for code in executor.reference(task)?.map_or_else(|| texts(task, &SOLUTION_FIELDS), |code| vec![code]) {
+        for code in executor.reference(task)?.map_or_else(|| texts(task, &self.solution_fields), |code| vec![code]) {
             answers.add(&code, executor.env.is_sandboxed());
             // A body continues the `prompt` field, as in HumanEval.
             if code.trim_start_matches(['\r', '\n']).starts_with([' ', '\t'])

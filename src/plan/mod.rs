@@ -41,7 +41,7 @@ pub use self::model::{ModelPlan, WeightFiles};
 pub use self::phases::PhasePlan;
 use self::phases::{longest, plan_phases};
 use self::picked::Pickers;
-pub use self::record::Record;
+pub use self::record::{BaseConfig, Record};
 pub use self::reopen::{keep_choices, open_run, run_around};
 use self::scripts::Scripts;
 pub use self::suites::SuitePlan;

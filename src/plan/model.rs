@@ -91,13 +91,25 @@ impl ModelPlan {
         warnings: &mut Vec<String>,
         progress: &Progress,
     ) -> Result<Self, Refusal> {
-        let Loaded { experiment, origins, .. } = loaded;
+        let Loaded { experiment, origins, predates_families, .. } = loaded;
         let model = experiment.model.as_mut().expect("its files are open");
         if model.revision.is_some() && repository.commit().is_none() {
             return Err(origins
                 .refuse("model.revision", "`model.revision` is for a model on the hub, and this one is a folder"));
         }
         model.revision = repository.commit().map(str::to_owned);
+        if adapter_files.is_none()
+            && !repository.is_unknown(adapter::CONFIG)
+            && repository.find(adapter::CONFIG)?.is_some()
+        {
+            let problem = format!("{} also holds an adapter, which transformers would apply", model.name);
+            let help = "to apply it, set `model.adapter` to the same name";
+            // On the hub the weights often have it merged in, and nobody but the owner can take it away.
+            if repository.commit().is_none() && !*predates_families {
+                return Err(origins.refuse("model.name", problem).help(format!("{help}; otherwise move it out")));
+            }
+            warnings.push(format!("{problem}; {help}"));
+        }
         let architecture = Architecture::read(&repository)?;
         warnings.extend(architecture.warnings.iter().cloned());
         // Text needs none of these, so transformers may have cached none.

@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use super::scripts::DataFiles;
 use super::{Plan, Purpose, Scripts};
 use crate::config::{Profile, Projection, leaves};
-use crate::model::ParamInfo;
+use crate::error::{Refusal, refusal};
+use crate::model::save::TOKENIZER_FILES;
+use crate::model::{ModelConfig, ParamInfo};
 use crate::store::{FORMAT_VERSION, Phases};
 use crate::task::SourceRecord;
 
@@ -56,9 +58,34 @@ fn unrecorded() -> bool {
     true
 }
 
+/// An earlier release recorded fewer of its fields.
+#[derive(Default)]
+pub struct BaseConfig(serde_json::Map<String, Value>);
+
+impl BaseConfig {
+    pub fn check(&self, config: &ModelConfig) -> Result<(), Refusal> {
+        let now = json!(config);
+        let Some((field, then)) = self.0.iter().find(|(field, then)| now[*field] != **then) else { return Ok(()) };
+        let problem =
+            format!("there is a change in the model's config: `{field}` was {then} and is now {}", now[field]);
+        Err(refusal(problem).help("the run's weights belong to the config that it began with; undo the change"))
+    }
+}
+
 impl Record {
     pub fn phases(&self) -> Phases {
         self.details.get("phases").and_then(|phases| Phases::deserialize(phases).ok()).unwrap_or_default()
+    }
+
+    /// `None` from an earlier release.
+    pub fn files_hash(&self) -> Option<&str> {
+        self.details.get("model")?["files_hash"].as_str()
+    }
+
+    /// The config that the weights in `model.name` had, if the run is held to those.
+    pub fn base_config(&self) -> BaseConfig {
+        let model = self.details.get("model").filter(|_| self.fingerprints.contains_key("model.name"));
+        BaseConfig(model.and_then(|model| model["shape"].as_object().cloned()).unwrap_or_default())
     }
 
     /// The model's kinds of linear layer. The first release's models all had the usual ones.
@@ -102,6 +129,15 @@ impl Plan {
         hash.finalize().to_string()
     }
 
+    /// BLAKE3 of the model's config, tokenizer and chat template.
+    fn files_hash(&self) -> Result<String> {
+        let mut hash = blake3::Hasher::new();
+        for name in TOKENIZER_FILES.into_iter().chain(["config.json"]) {
+            hash.update(self.model.repository.text_at_hand(name)?.map(|file| file.text).unwrap_or_default().as_bytes());
+        }
+        Ok(hash.finalize().to_string())
+    }
+
     /// The parts that are known before anything is loaded or started.
     pub fn record(&self) -> Result<Record> {
         let suites = self
@@ -124,6 +160,7 @@ impl Plan {
                 "trainable_parameters": self.trainable_parameters(),
                 "stop_tokens": self.tokenizer.stop_tokens,
                 "prompts_hash": self.prompts_hash(),
+                "files_hash": self.files_hash()?,
                 "shape": self.model.blueprint.config(),
                 "projections": self.model.blueprint.architecture.projections(),
             },

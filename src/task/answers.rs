@@ -6,15 +6,16 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::code::{Block, Function, fenced_blocks, looks_like_code};
-use super::shape::{defines, is_word, shape_hash, tokens};
+use super::shape::shape_hash;
 use super::short_hash;
+use super::tokens::{defines, is_word, token_hash, tokens};
 
 /// Code with fewer, such as `return a + b` or `print("YES")`, answers any number of problems.
 const LEAST_NAMES: usize = 4;
 /// Shorter text, without its white space, may be a final answer in a fixed sentence.
 const LEAST_PROSE_BYTES: usize = 200;
 
-/// A hash that is equal for answers which differ in white space at most, or for code in its own names.
+/// A hash that is equal for answers which differ in white space at most, or for code in its formatting or its own names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fingerprint {
     Code(u64),
@@ -26,14 +27,15 @@ impl Fingerprint {
     /// None for a short answer. `is_run` says that the text is executed, so that it is code in whatever language.
     pub fn of(answer: &str, is_run: bool) -> Option<Self> {
         let block = fenced_blocks(answer).max_by_key(|code| code.len());
-        let code = block.filter(|block| has_enough_names(block));
-        let is_bare_code = || block.is_none() && (is_run || looks_like_code(answer)) && has_enough_names(answer);
+        let code = block.filter(|block| has_enough_names(block.lines()));
+        let is_bare_code =
+            || block.is_none() && (is_run || looks_like_code(answer)) && has_enough_names(answer.lines());
         let code = code.or_else(|| is_bare_code().then_some(answer)).filter(|code| !is_edit(code));
-        let packed = without_space(code.unwrap_or(answer));
-        match code {
-            Some(_) => Some(Self::Code(short_hash(&packed))),
-            None => (packed.len() >= LEAST_PROSE_BYTES).then(|| Self::Prose(short_hash(&packed))),
+        if let Some(code) = code {
+            return Some(Self::Code(token_hash(&Vec::from_iter(code.lines()))));
         }
+        let packed = without_space(answer);
+        (packed.len() >= LEAST_PROSE_BYTES).then(|| Self::Prose(short_hash(&packed)))
     }
 
     pub fn hash(self) -> u64 {
@@ -58,7 +60,7 @@ impl Answers {
             (blocks.len() > 1).then(|| (!block.is_tests(), !block.functions().is_empty(), block.text.len()))
         });
         self.add_blocks(main, &blocks);
-        if !main.is_some_and(|main| has_enough_names(main.text)) {
+        if !main.is_some_and(|main| has_enough_names(main.text.lines())) {
             self.wholes.extend(Fingerprint::of(reply, is_run).or_else(|| Fingerprint::of(answer, is_run)));
         }
         self.add_blocks(None, &Block::all_in(thinking, false));
@@ -85,7 +87,7 @@ impl Answers {
     fn add_blocks(&mut self, main: Option<&Block>, blocks: &[Block]) {
         for block in blocks {
             let functions = block.functions();
-            let is_main = main.is_some_and(|main| std::ptr::eq(main, block)) && has_enough_names(block.text);
+            let is_main = main.is_some_and(|main| std::ptr::eq(main, block)) && has_enough_names(block.text.lines());
             let is_lone = matches!(functions[..], [function] if function.lines.len() == block.lines.len());
             let hashes = match functions[..] {
                 [function] if is_lone => function_hashes(function),
@@ -93,7 +95,9 @@ impl Answers {
                 _ => [code_hash(&block.lines), shape_hash(&block.lines)],
             };
             if is_main {
-                let hashes = [code_hash(&[block.text])].into_iter().chain(hashes).flatten();
+                // Of starter code, only the comments and the docstring may tell the problem.
+                let as_written = hashes[0].is_none().then(|| short_hash(&without_space(block.text)));
+                let hashes = [as_written].into_iter().chain(hashes).flatten();
                 self.wholes.extend(hashes.map(Fingerprint::Code));
             } else {
                 self.parts.extend(hashes.into_iter().flatten());
@@ -121,8 +125,7 @@ fn without_space(text: &str) -> String {
 }
 
 fn code_hash(lines: &[&str]) -> Option<u64> {
-    let code = lines.join("\n");
-    has_enough_names(&code).then(|| short_hash(&without_space(&code)))
+    has_enough_names(lines.iter().copied()).then(|| token_hash(lines))
 }
 
 /// That of its body, which some data sets give alone, and of its shape. A body that tells too little needs the signature.
@@ -133,10 +136,10 @@ fn function_hashes(function: Function) -> [Option<u64>; 2] {
     [code_hash(function.body).or_else(|| code_hash(function.lines)), shape_hash(function.lines)]
 }
 
-/// Starter code, where only the docstring may tell the problem.
+/// Whether it is starter code.
 fn is_stub(function: Function) -> bool {
-    !function.body.is_empty()
-        && function.body.iter().all(|line| ["pass", "...", "raise NotImplementedError"].contains(&line.trim()))
+    let is_idle = |token| matches!(token, "pass" | "." | "raise" | "NotImplementedError" | "(" | ")");
+    !function.body.is_empty() && function.body.iter().flat_map(|line| tokens(line)).all(is_idle)
 }
 
 /// A small edit, such as a corrected import, is right for many programs.
@@ -145,10 +148,10 @@ fn is_edit(code: &str) -> bool {
 }
 
 /// Names in strings, and LaTeX's commands, do not count. A definition counts twice, since it names its problem.
-fn has_enough_names(code: &str) -> bool {
+fn has_enough_names<'a>(lines: impl Iterator<Item = &'a str>) -> bool {
     let mut names = 0;
     let mut before = "";
-    code.lines().flat_map(tokens).any(|token| {
+    lines.flat_map(tokens).any(|token| {
         if is_word(token) && token.is_ascii() && before != "\\" {
             names += 1 + usize::from(defines(token));
         }
@@ -182,7 +185,11 @@ mod tests {
 
     #[test]
     fn a_formula_among_prose_and_a_stub_tell_nothing() {
-        for text in ["Take N apart.\nsin(x) + cos(x)\nSo it is N.", "def solve(x):\n    '''N'''\n    pass"] {
+        for text in [
+            "Take N apart.\nsin(x) + cos(x)\nSo it is N.",
+            "def solve(x):\n    '''N'''\n    pass",
+            "def solve(x):\n    pass  # N",
+        ] {
             let [one, other] = ["1", "2"].map(|n| wholes(&text.replace('N', n)));
             assert!(!one.iter().any(|key| other.contains(key)), "{text}");
         }

@@ -54,10 +54,17 @@ impl Budget {
 impl FileReader<'_> {
     /// `path` may be a pattern, or an address on the hub.
     pub fn read(&self, path: &Path) -> Result<Rows, Refusal> {
-        let files = match path.to_str().filter(|address| address.starts_with(HUB_PREFIX)) {
+        let address = path.to_str().filter(|address| address.starts_with(HUB_PREFIX));
+        let files = match address {
             Some(address) => dataset::addressed(address, self.progress)?,
             None => Files::from_iter(files_named(path).into_iter().map(|file| (file.display().to_string(), file))),
         };
+        if path.parent().is_some_and(|folder| folder.to_string_lossy().contains('*') && !folder.exists())
+            && address.is_none()
+        {
+            let problem = refusal(format!("no file matches {}", path.display()));
+            return Err(problem.help("a `*` works only in the file's name; give each folder a source of its own"));
+        }
         if files.is_empty() {
             return Err(refusal(format!("no file matches {}", path.display())));
         }
@@ -169,7 +176,7 @@ pub fn listed(whole: &RawValue, name: &str) -> Result<Rows, Refusal> {
     if let Ok(mut fields) = serde_json::from_str::<IndexMap<String, &RawValue>>(whole.get()) {
         fields.retain(|_, value| is_rows(value));
         return match fields.len() {
-            1 => listed(fields[0], name),
+            1 => listed(fields[0], &format!("`{}` in {name}", fields.keys()[0])),
             0 => Err(none()),
             _ => Err(refusal(format!("{name} holds several lists of objects: {}", quoted_list(fields.keys())))),
         };

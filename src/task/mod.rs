@@ -14,6 +14,7 @@ mod remote;
 mod shape;
 mod source;
 mod table;
+mod tokens;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -3,46 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::short_hash;
+use super::tokens::{defines, each_line, is_keyword, is_word, quoted, spell, tokens};
 
 /// A shorter body, such as `return a + b`, solves any number of problems.
 const LEAST_TOKENS: usize = 6;
 
-/// Words, numbers, strings and single signs, up to any comment.
-pub fn tokens(line: &str) -> impl Iterator<Item = &str> {
-    let mut rest = line;
-    std::iter::from_fn(move || {
-        rest = rest.trim_ascii_start();
-        let length = match *rest.as_bytes().first()? {
-            b'#' => return None,
-            quote @ (b'"' | b'\'') => rest.bytes().skip(1).position(|byte| byte == quote).map_or(1, |end| end + 2),
-            _ => word_length(rest).max(1),
-        };
-        let token;
-        (token, rest) = rest.split_at(length);
-        Some(token)
-    })
-}
-
-fn word_length(text: &str) -> usize {
-    text.bytes().position(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric() && byte != b'_').unwrap_or(text.len())
-}
-
-pub fn is_word(token: &str) -> bool {
-    token.starts_with(|first: char| first.is_alphabetic() || first == '_')
-}
-
-pub fn defines(word: &str) -> bool {
-    matches!(word, "def" | "fn" | "func" | "function")
-}
-
 fn declares(word: &str) -> bool {
     matches!(word, "as" | "class" | "let" | "const" | "var" | "mut" | "auto")
         || matches!(word, "int" | "long" | "double" | "float" | "char" | "bool" | "boolean" | "string" | "String")
-}
-
-fn is_keyword(word: &str) -> bool {
-    matches!(word, "if" | "else" | "for" | "while" | "switch" | "try" | "catch" | "return" | "}")
-        || matches!(word, "in" | "is" | "not" | "and" | "or" | "of")
 }
 
 struct Token<'a> {
@@ -76,7 +44,10 @@ enum Header {
 impl<'a> Reader<'a> {
     fn read(&mut self, line: &[&'a str]) {
         let is_defined = line.windows(2).take(3).any(|pair| defines(pair[0]) && is_word(pair[1]));
-        let opens_body = line.last() == Some(&"{") && !is_keyword(line[0]) && line[0] != "match" && line.contains(&"(");
+        let opens_body = line.last() == Some(&"{")
+            && !is_keyword(line[0])
+            && !["match", "}"].contains(&line[0])
+            && line.contains(&"(");
         if self.header.is_none() && self.depth == 0 && (is_defined || opens_body) {
             self.header = Some(Header::Name);
             self.preamble.get_or_insert(self.tokens.len());
@@ -94,7 +65,7 @@ impl<'a> Reader<'a> {
                 Some(place) => self.read_header(place, token, after),
                 None => {
                     self.keep(token, before, after);
-                    is_listing &= !is_keyword(token) && (is_word(token) || matches!(token, "," | "(" | ")"));
+                    is_listing &= !is_keyword(token) && (is_word(token) || token == ",");
                     let is_declared = is_listing || declares(before) && !is_keyword(token);
                     is_listing |= matches!(token, "for" | "lambda");
                     is_declared || is_assigned(after, self.depth)
@@ -109,15 +80,13 @@ impl<'a> Reader<'a> {
     }
 
     fn keep(&mut self, text: &'a str, before: &str, after: &[&str]) {
-        if before != "f" || text.len() < 2 || !text.starts_with(['"', '\'']) {
-            let opens_loop = matches!(self.tokens[..], [.., Token { text: "for", .. }, _]);
-            let is_argument = self.depth > 0
-                && !opens_loop
-                && matches!((before, after), ("(" | ",", ["=", next, ..]) if !"=>".contains(next));
+        let Some(formatted) = quoted(text).filter(|_| before == "f") else {
+            let is_argument =
+                self.depth > 0 && matches!((before, after), ("(" | ",", ["=", next, ..]) if !"=>".contains(next));
             return self.tokens.push(Token { text, is_fixed: before == "." || is_argument });
-        }
+        };
         // Every other piece of a formatted string is code.
-        for (index, piece) in text[1..text.len() - 1].split(['{', '}']).enumerate() {
+        for (index, piece) in formatted.split(['{', '}']).enumerate() {
             if index % 2 == 0 {
                 self.tokens.push(Token { text: piece, is_fixed: true });
             } else {
@@ -157,12 +126,7 @@ fn is_assigned(after: &[&str], depth: usize) -> bool {
 /// Equal for code that differs only in the names of its functions, parameters and variables, and in their declared types.
 pub fn shape_hash(lines: &[&str]) -> Option<u64> {
     let mut reader = Reader::default();
-    let mut line_tokens = Vec::new();
-    for line in lines {
-        line_tokens.clear();
-        line_tokens.extend(tokens(line));
-        reader.read(&line_tokens);
-    }
+    each_line(lines, |line| reader.read(line));
     let Reader { tokens, mut own, preamble, .. } = reader;
     if own.is_empty() || tokens.len() - preamble.unwrap_or(0) < LEAST_TOKENS {
         return None;
@@ -175,9 +139,8 @@ pub fn shape_hash(lines: &[&str]) -> Option<u64> {
                 let number = *number.get_or_insert_with(|| numbers.next().unwrap_or_default());
                 shape.extend(['$', char::from_u32(number).unwrap_or('$')]);
             }
-            None => shape.push_str(text),
+            None => spell(text, &mut shape),
         }
-        shape.push(' ');
     }
     Some(short_hash(&shape))
 }

@@ -142,7 +142,14 @@ impl Template {
     }
 
     pub fn holds(&self, scope: &Scope) -> Result<bool, Refusal> {
-        Ok(self.value(scope)?.is_true())
+        let value = self.value(scope)?;
+        let denies = |text: &str| ["false", "no"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+        // What a model writes must not stop a run.
+        if value.as_str().is_some_and(denies) && !self.uses("answer") && !self.uses("outcome") {
+            let problem = self.refuse(scope, format!("it gives the text {value:?}, and any text counts as true"));
+            return Err(problem.help("compare it, as in `task.ok == \"yes\"`"));
+        }
+        Ok(value.is_true())
     }
 
     /// Refuses a name that `known` lacks, even in a branch that no trial would take.
@@ -248,6 +255,12 @@ mod tests {
         let optional = template("{{ task.hint | default('none') }}{{ task.get('x', 1) }}{{ range(2) | sum }}");
         optional.check_names(&scope().values).unwrap();
         assert_eq!(optional.render(&scope()).unwrap(), "none11");
+    }
+
+    #[test]
+    fn text_that_says_no_is_no_condition() {
+        assert!(template("{{ 'No' }}").holds(&scope()).unwrap_err().to_string().contains("counts as true"));
+        assert!(template("{{ task.text }}").holds(&scope()).unwrap());
     }
 
     #[test]

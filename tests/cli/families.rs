@@ -217,7 +217,11 @@ fn shared_code_joins_tasks_wherever_it_stands() {
     let raw = "unset = ['prompt', 'grpo', 'reward']\nsft.max_steps = 1";
     let buggy = |n, bug: usize| function(n).replace("abs", ["int", "str", "len"][bug]);
     let renamed = |n, bug| function(n).replace('y', &format!("y{bug}")).replace("f(", &format!("f{n}_{bug}("));
-    let cases: [(&str, Fields); 15] = [
+    let cases: [(&str, Fields); 16] = [
+        ("", &|n, bug| {
+            let forms = [format!("n % {n} == 'a'"), format!("(n % {n} == \"a\");"), format!("n%{n}=='a'  # why")];
+            json!({"oracle_code": format!("def f(n):\n    return {}", forms[bug])})
+        }),
         ("", &|n, bug| json!({"solution": renamed(n, bug)})),
         ("", &|n, _| json!({"completion": function(n)})),
         ("", &|n, _| json!({"completion": [{"role": "assistant", "content": fenced(&function(n))}]})),

@@ -129,3 +129,49 @@ fn all_cells_of_a_sweep_see_one_date() {
     let prompts = Vec::from_iter(cells.map(|cell| evaluated(&project, &format!("all/{cell}"), "prompt_ids")));
     assert!(prompts.len() == 2 && prompts[0] == prompts[1]);
 }
+
+#[test]
+fn a_chat_template_saved_on_windows_gives_the_same_prompt() {
+    let project = Project::new();
+    let template = "{% for m in messages %}\n{{ m.content }}{{ 'a\nb' }}\n{% endfor %}\nreply\n\n";
+    let [unix, windows] = ["\n", "\r\n"].map(|end| {
+        project.write("model/chat_template.jinja", template.replace('\n', end));
+        project.first_prompt("a.toml")
+    });
+    assert_eq!(unix, windows);
+}
+
+#[test]
+fn a_base_whose_config_has_changed_is_not_the_runs() {
+    let project = Project::new();
+    project.extend(SETTINGS);
+    project.runner("run b.toml --out run").ok();
+    project.patch("model/config.json", json!({"rms_norm_eps": 0.5}));
+    for command in ["eval run", "export run --merge", "generate run --tasks tasks.jsonl"] {
+        project.runner(command).refuses(&["`rms_norm_eps` was", "is now 0.5"]);
+    }
+    project.runner("eval b.toml --set model.adapter=./run/final").ok();
+}
+
+#[test]
+fn an_adapter_in_the_models_folder_is_not_passed_over() {
+    let project = Project::new();
+    project.runner("run a.toml --out run").ok();
+    for name in ["adapter_config.json", "adapter_model.safetensors"] {
+        project.write(&format!("model/{name}"), project.bytes(&format!("run/final/{name}")));
+    }
+    project.runner("plan a.toml").refuses(&["also holds an adapter", "model.adapter"]);
+    project.runner("plan a.toml --set model.adapter=./model").ok();
+}
+
+#[test]
+fn runs_with_different_chat_templates_are_not_repeats() {
+    let project = Project::new();
+    project.extend(SETTINGS);
+    for template in ["{{ messages[0].content }}", "User: {{ messages[0].content }}"] {
+        project.write("model/chat_template.jinja", template);
+        project.runner("sweep b.toml --out all --set sweep.grid.seed=[1,2]").ok();
+    }
+    assert_eq!(project.runner("compare all --format json").json()["varying"], json!(["model.files_hash"]));
+    assert_contains(&project.runner("compare all").ok().stdout, &["4 runs of 2 settings", "or chat template"]);
+}

@@ -38,7 +38,9 @@ impl ChatTemplate {
         });
         environment.add_filter("generation", |text: &str| format!("{}{text}{}", MARKS[0], MARKS[1]));
         named_tokens.into_iter().for_each(|(name, token)| environment.add_global(name, token));
-        let source = GENERATION.replace_all(source, |found: &regex::Captures| {
+        // Jinja reads every line end as one line feed.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        let source = GENERATION.replace_all(&source, |found: &regex::Captures| {
             format!(
                 "{}{}{}",
                 &found[1],

@@ -1,0 +1,122 @@
+//! Code as tokens, without what a formatter would change: spaces, comments, separators, quotes and grouping parentheses.
+
+use super::short_hash;
+
+/// Words, numbers, strings and single signs, up to any comment.
+pub fn tokens(line: &str) -> impl Iterator<Item = &str> {
+    let (mut rest, mut last) = (line, "");
+    std::iter::from_fn(move || {
+        rest = rest.trim_ascii_start();
+        let length = match rest.as_bytes() {
+            [] | [b'#', ..] => return None,
+            // Elsewhere it may be Python's division.
+            [b'/', b'/', ..] if matches!(last, ";" | "{" | "}") => return None,
+            [quote @ (b'"' | b'\''), inner @ ..] => string_length(inner, *quote).unwrap_or(1),
+            _ => word_length(rest).max(1),
+        };
+        (last, rest) = rest.split_at(length);
+        Some(last)
+    })
+}
+
+/// With both quotes.
+fn string_length(inner: &[u8], quote: u8) -> Option<usize> {
+    let mut is_escaped = false;
+    let end = inner.iter().position(|&byte| {
+        let is_end = byte == quote && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        is_end
+    });
+    end.map(|end| end + 2)
+}
+
+fn word_length(text: &str) -> usize {
+    text.bytes().position(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric() && byte != b'_').unwrap_or(text.len())
+}
+
+pub fn is_word(token: &str) -> bool {
+    token.starts_with(|first: char| first.is_alphabetic() || first == '_')
+}
+
+/// What stands between the quotes, if the token is a string.
+pub fn quoted(token: &str) -> Option<&str> {
+    (token.len() > 1 && token.starts_with(['"', '\''])).then(|| &token[1..token.len() - 1])
+}
+
+pub fn defines(word: &str) -> bool {
+    matches!(word, "def" | "fn" | "func" | "function")
+}
+
+pub fn is_keyword(word: &str) -> bool {
+    matches!(word, "if" | "elif" | "else" | "for" | "while" | "switch" | "try" | "catch" | "except" | "with")
+        || matches!(word, "return" | "yield" | "raise" | "assert" | "del" | "in" | "is" | "not" | "and" | "or" | "of")
+}
+
+/// Gives `read` the tokens of each line that has any. The only parentheses among them are those of calls.
+pub fn each_line<'a>(lines: &[&'a str], mut read: impl FnMut(&[&'a str])) {
+    let (mut kept, mut are_calls) = (Vec::new(), Vec::new());
+    for line in lines {
+        kept.clear();
+        let mut before = "";
+        for token in tokens(line) {
+            match token {
+                "(" => {
+                    let is_call = is_word(before) && !is_keyword(before) || matches!(before, ")" | "]");
+                    are_calls.push(is_call);
+                    kept.extend(is_call.then_some(token));
+                }
+                ")" => kept.extend(are_calls.pop().unwrap_or(true).then_some(token)),
+                "elif" => kept.extend(["else", ":", "if"]),
+                ";" | "\\" => {}
+                _ => {
+                    kept.pop_if(|prefix| *prefix == "r" && before == "r" && quoted(token).is_some());
+                    kept.push(token);
+                }
+            }
+            before = token;
+        }
+        if !kept.is_empty() {
+            read(&kept);
+        }
+    }
+}
+
+/// Adds a token to a text that is to be hashed.
+pub fn spell(token: &str, text: &mut String) {
+    match quoted(token) {
+        Some(inner) => text.extend(['"'].into_iter().chain(inner.chars().filter(|c| !matches!(c, '\\' | ' ')))),
+        None if token == "," => return,
+        None => text.push_str(token),
+    }
+    text.push(' ');
+}
+
+pub fn token_hash(lines: &[&str]) -> u64 {
+    let mut text = String::with_capacity(2 * lines.iter().map(|line| line.len()).sum::<usize>());
+    each_line(lines, |tokens| tokens.iter().for_each(|token| spell(token, &mut text)));
+    short_hash(&text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hash(code: &str) -> u64 {
+        token_hash(&Vec::from_iter(code.lines()))
+    }
+
+    #[test]
+    fn formatting_does_not_count() {
+        for (one, other) in [
+            ("return(n % 11 == 0);", "return n%11 == 0  # it's even"),
+            (r#"f(r"\d#", 'it\'s')"#, "f(\n  '\\\\d#',\n  \"it's\",\n)"),
+            ("else:\n  if (a): (b, c) = sum((x for x in a))", "elif a:\n  b, c = \\\n sum(x for x in a)"),
+            ("int a = 1; // one", "int a = 1;"),
+        ] {
+            assert_eq!(hash(one), hash(other), "{one}");
+        }
+        for (one, other) in [("f(a)(b)", "f(a(b))"), ("a // 2", "a // 3"), ("'#a'", "'#b'"), ("f('a')", "f(a)")] {
+            assert_ne!(hash(one), hash(other), "{one}");
+        }
+    }
+}
