@@ -149,8 +149,8 @@ fn a_list_is_shortened_to_the_limit_that_holds_for_its_task() {
     let rows = [("short", 2, 5), ("long", 9, 5), ("hopeless", 2, 50)].map(|(id, count, length)| {
         serde_json::json!({"id": id, "parts": vec!["x".repeat(length); count]}).to_string() + "\n"
     });
-    project.write("parts.jsonl", &rows.concat());
-    project.write("held.jsonl", &serde_json::json!({"id": "held", "parts": vec!["yyyyy"; 9]}).to_string());
+    project.write("parts.jsonl", rows.concat());
+    project.write("held.jsonl", serde_json::json!({"id": "held", "parts": vec!["yyyyy"; 9]}).to_string());
     project.write(
         "parts.toml",
         r#"
