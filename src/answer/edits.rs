@@ -1,45 +1,79 @@
-//! Reads the edits in an answer: SEARCH/REPLACE blocks as aider writes them, a unified diff, or a whole function.
+//! Reads the edits in an answer: SEARCH/REPLACE blocks as aider writes them, a unified diff, or whole definitions.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::fences::Wanted;
+use super::fences::{self, Wanted};
 use super::{Answer, Details, diff};
 use crate::codebase::Edit;
 use crate::config::WhichBlock;
 
+/// Of the names before a block, so many may be its file's.
+const MOST_NAMES: usize = 8;
+
 pub fn parse(text: &str, which: WhichBlock) -> Answer {
     let found = match blocks(text) {
-        Ok(edits) if edits.is_empty() => diff::edits(text, which).unwrap_or_else(|| Ok(function(text, which))),
+        Ok(edits) if edits.is_empty() => diff::edits(text).unwrap_or_else(|| Ok(code(text, which))),
         found => found,
     };
     let (edits, error) = found.map_or_else(|error| (Vec::new(), error), |edits| (edits, String::new()));
-    let code = if let [Edit::Function(code)] = &edits[..] { code.clone() } else { String::new() };
+    let is_code = matches!(edits.first(), Some(Edit::Code { .. }));
+    let code = if is_code { Wanted::new(None, which).code_in(text).0 } else { String::new() };
     Answer { code, valid: !edits.is_empty(), details: Some(Details::Edits { error, edits }), ..Answer::default() }
 }
 
-fn function(text: &str, which: WhichBlock) -> Vec<Edit> {
-    let (code, _) = Wanted::new(None, which).code_in(text);
-    let defines = code.lines().any(|line| line.trim_start().trim_start_matches("async ").starts_with("def "));
-    Vec::from_iter(defines.then_some(Edit::Function(code)))
+/// The file's name that a line holds, if it is alone there or the line leads up to a block with it.
+fn name_on(line: &str) -> Option<String> {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(
+            r"^[\s#*`]*(?i:file: *)?([\w./-]+\.\w+)(?:, line \d+.*|:\d+.*|[\s:*`]*)$|([\w./-]+\.py)[*`]*:[\s*]*$",
+        )
+        .expect("a valid pattern")
+    });
+    NAME.captures(line).and_then(|found| found.get(1).or(found.get(2))).map(|name| name.as_str().to_owned())
 }
 
-/// A block is for the file that was last named alone on a line before it.
-fn blocks(text: &str) -> Result<Vec<Edit>, String> {
-    static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-        [
-            r"(?i)^\s*<{5,9} ?SEARCH>?\s*$",
-            r"(?i)^\s*>{5,9} ?REPLACE\s*(?:`.*|</.*)?$",
-            r"^[\s#*`]*(?i:file: *)?([\w./-]+\.\w+)[\s:*`]*$",
-        ]
-        .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+/// An edit for each file that the blocks of Python are for.
+fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
+    static DEFINES: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?m)^[ \t]*(?:(?:async )?def |class \w+[(:\[])|^_?[A-Z][A-Z_\d]+(?::[^=\n]+)? = ")
+            .expect("a valid pattern")
     });
-    let ([opens, closes, names], mut lines) = (&*PATTERNS, text.lines());
-    let (mut edits, mut path) = (Vec::new(), None);
+    let (wanted, _) = Wanted::new(None, which).code_in(text);
+    let mut blocks = fences::blocks(text);
+    blocks.retain(|block| block.is_in("python") || DEFINES.is_match(&block.body));
+    // Code with no fence of its own may have some in its docstrings.
+    if DEFINES.is_match(&wanted) && !blocks.iter().any(|block| fences::trimmed(&block.body) == wanted) {
+        return vec![Edit::Code { name: wanted.lines().next().and_then(name_on), blocks: vec![wanted] }];
+    }
+    // Of two versions the later counts, and one that is cut off counts least.
+    if matches!(which, WhichBlock::First) {
+        blocks.reverse();
+    }
+    blocks.sort_by_key(|block| block.is_closed);
+    let mut files = indexmap::IndexMap::<_, Vec<String>>::new();
+    for block in blocks {
+        let lines = [block.body.lines().next(), text[..block.start].trim_end().lines().next_back()];
+        let name = lines.into_iter().flatten().find_map(name_on);
+        files.entry(name).or_default().push(block.body);
+    }
+    files.retain(|_, blocks| blocks.iter().any(|block| DEFINES.is_match(block)));
+    files.into_iter().map(|(name, blocks)| Edit::Code { name, blocks }).collect()
+}
+
+fn blocks(text: &str) -> Result<Vec<Edit>, String> {
+    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"(?i)^\s*<{5,9} ?SEARCH>?\s*$", r"(?i)^\s*>{5,9} ?REPLACE\s*(?:`.*|</.*)?$"]
+            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+    });
+    let [opens, closes] = &*PATTERNS;
+    let mut lines = text.lines();
+    let mut edits = Vec::new();
+    let mut names = Vec::new();
     while let Some(line) = lines.next() {
         if !opens.is_match(line) {
-            path = names.captures(line).map(|found| found[1].to_owned()).or(path);
+            names.extend(name_on(line));
             continue;
         }
         let lacks = |marker: &str| format!("SEARCH/REPLACE block {} has no line `{marker}`", edits.len() + 1);
@@ -50,7 +84,7 @@ fn blocks(text: &str) -> Result<Vec<Edit>, String> {
         let divider = divider.or_else(|| body.iter().position(|line| line.trim() == "======="));
         let (search, replace) = body.split_at(divider.ok_or_else(|| lacks("======="))?);
         let (search, replace) = (search.join("\n"), replace[1..].join("\n"));
-        edits.push(Edit::Replace { path: path.clone(), search, replace, near: None });
+        edits.push(Edit::Block { names: names.iter().rev().take(MOST_NAMES).cloned().collect(), search, replace });
     }
     Ok(edits)
 }
@@ -63,21 +97,30 @@ mod tests {
         super::parse(text, WhichBlock::First)
     }
 
-    fn replace(path: Option<&str>, search: &str, replace: &str, near: Option<usize>) -> Edit {
-        Edit::Replace { path: path.map(str::to_owned), search: search.into(), replace: replace.into(), near }
-    }
-
     #[test]
     fn each_form_gives_its_edits() {
         let block = |search: &str| format!("<<<<<<< SEARCH\r\n{search}\r\n=======\r\n>>>>>>> REPLACE");
-        let text = format!("{}\nAnd:\n**p/a.py**\n```python\n{}\n```\n{}", block("  x"), block("y"), block("z"));
-        let blocks = [(None, "  x"), (Some("p/a.py"), "y"), (Some("p/a.py"), "z")];
-        assert_eq!(parse(&text).edits().unwrap(), blocks.map(|(path, search)| replace(path, search, "", None)));
-        let diff = "```diff\n--- a/a.py\n+++ b/a.py\n@@ -3 +3 @@\n k\n-x\n+y\n--- /dev/null\n+++ b/b.py\n@@ -0,0 +1 @@\n+n\n```";
-        let hunks = [replace(Some("a.py"), "k\nx", "k\ny", Some(2)), replace(Some("b.py"), "", "n", Some(0))];
-        assert_eq!(parse(diff).edits().unwrap(), hunks);
-        assert_eq!(parse("So:\n```py\ndef f(): 1\n```").edits().unwrap(), [Edit::Function("def f(): 1".into())]);
+        let text =
+            format!("{}\nAnd:\n**p/a.py**\n```python\n{}\n```\nIn `b.py`:\n{}", block("  x"), block("y"), block("z"));
+        let blocks = [(vec![], "  x"), (vec!["p/a.py".into()], "y"), (vec!["b.py".into(), "p/a.py".into()], "z")];
+        let blocks = blocks.map(|(names, search)| Edit::Block { names, search: search.into(), replace: String::new() });
+        assert_eq!(parse(&text).edits().unwrap(), blocks);
         assert!(!parse("It is fixed.").valid);
+
+        let diff = |name: &str| format!("```diff\n--- a/{name}\n+++ b/{name}\n@@ -3 +3 @@\n k\n-x\n+y\n```\nThen:\n");
+        let plain = parse(&[diff("a.py"), diff("b.py"), diff("a.py")].concat()).edits().unwrap();
+        assert!(matches!(&plain[..], [Edit::Patch(_), Edit::Patch(last)] if last.name() == Some("b/b.py")));
+        let indented = format!("1. So:\n   {}", [diff("a.py"), diff("b.py")].concat().replace('\n', "\n   "));
+        assert_eq!(parse(&indented).edits().unwrap(), plain);
+
+        let edits =
+            parse("```py\ndef f(): 1\n```\n```\nok\n```\n```python\n# a.py\nN_A = 1\n```\n```py\nimport b\n```")
+                .edits();
+        let found = edits.unwrap().into_iter().map(|edit| match edit {
+            Edit::Code { name, blocks } => (name, blocks.len()),
+            _ => panic!("it is code"),
+        });
+        assert_eq!(Vec::from_iter(found), [(None, 2), (Some("a.py".into()), 1)]);
     }
 
     #[test]

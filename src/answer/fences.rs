@@ -28,9 +28,9 @@ pub struct Block {
     tag: String,
     pub body: String,
     /// Where its opening fence is.
-    start: usize,
+    pub start: usize,
     end: usize,
-    is_closed: bool,
+    pub is_closed: bool,
 }
 
 impl Block {

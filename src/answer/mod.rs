@@ -55,9 +55,13 @@ impl Answer {
         match &self.details {
             Some(Details::Edits { error, .. } | Details::Diff { error, .. }) if !error.is_empty() => Err(error.clone()),
             Some(Details::Edits { edits, .. }) => Ok(edits.clone()),
-            _ => Ok(Vec::from_iter((!self.code.is_empty()).then(|| Edit::Function(self.code.clone())))),
+            _ => Ok(Vec::from_iter((!self.code.is_empty()).then(|| Edit::of_code(&self.code)))),
         }
     }
+}
+
+fn is_diff(text: &str) -> bool {
+    text.starts_with("--- ") || text.starts_with("diff --git ")
 }
 
 pub enum Parser {
@@ -105,6 +109,9 @@ impl Parser {
 
     /// Code that came with a task. If it is stored in a fence, it is read as an answer's is.
     pub fn stored_code(&self, stored: String) -> String {
+        if matches!(self, Self::Edits(_)) && is_diff(&stored) {
+            return stored;
+        }
         let text = answer_after(&stored, false).unwrap_or(&stored);
         let code = match self {
             Self::Text => None,
@@ -121,7 +128,7 @@ impl Parser {
             Self::Fields(form) => form.parse(""),
             Self::Diff(_, which) => diff::parse("", "", *which),
             Self::Edits(_) => {
-                let details = Details::Edits { error: String::new(), edits: vec![Edit::Function(code.to_owned())] };
+                let details = Details::Edits { error: String::new(), edits: vec![Edit::of_code(code)] };
                 Answer { details: Some(details), ..Answer::default() }
             }
         };
@@ -133,7 +140,7 @@ impl Parser {
         Ok(match self {
             Self::Text => code.to_owned(),
             Self::CodeBlock(wanted) => fences::fenced(&wanted.language, code),
-            Self::Edits(_) => fences::fenced("python", code),
+            Self::Edits(_) => fences::fenced(if is_diff(code) { "diff" } else { "python" }, code),
             Self::Fields(form) => form.completion(code),
             Self::Diff(original, _) => fences::fenced("diff", &unified_diff(&original.render(&task.scope())?, code, 3)),
         })

@@ -1,16 +1,23 @@
-//! Makes tasks from a project, as SWE-smith does: puts bugs into its functions, and keeps those that a test catches.
+//! Makes tasks from a project. As SWE-smith does, it puts bugs into functions and keeps those that a test catches. As
+//! SWE-bench does, it takes real fixes from the history.
 
-mod history;
+mod commits;
+mod real;
+mod undone;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use rayon::prelude::*;
 use serde::Deserialize;
 
-use crate::codebase::{Changes, Codebase, Function, Survey, Test, Workspace, search_and_replace};
+use self::undone::Origin;
+use crate::codebase::{
+    Changes, Codebase, Function, Helpers, Survey, Test, Workspace, search_and_replace, supports_tests, with_examples_of,
+};
 use crate::data::{Data, Fields, map_in_order};
 use crate::env::{run_tests, task_fields};
 use crate::math::seed::Seed;
@@ -30,12 +37,28 @@ const MOST_PER_FUNCTION: usize = 12;
 const TRIES_PER_TASK: usize = 3;
 /// A bug that makes the tests hang is dropped after this, beyond their usual allowance.
 const HANG_SECS: f64 = 0.5;
+/// So many functions are needed to hold some out.
+const FEWEST_FUNCTIONS: usize = 4;
 
 #[derive(Clone, Deserialize)]
 struct Bug {
     bug_type: String,
     code: String,
-    commit: Option<String>,
+    #[serde(skip)]
+    origin: Option<Arc<Origin>>,
+}
+
+pub struct Tasks {
+    pub made_up: Vec<Fields>,
+    pub real: Vec<Fields>,
+    /// The projects of the real ones, by their commits.
+    pub revisions: Vec<(String, Codebase)>,
+}
+
+/// A function that gets bugs, and those of its tests that pass when only they are run.
+struct Target<'a> {
+    function: &'a Function,
+    tests: Vec<&'a Test>,
 }
 
 pub struct Seeder<'a> {
@@ -46,25 +69,45 @@ pub struct Seeder<'a> {
 }
 
 impl Seeder<'_> {
-    /// At most `most` rows, spread over the functions. Tests that prove flaky on the way are marked so in the survey.
-    pub fn tasks(&self, survey: &mut Survey, most: usize) -> Result<Vec<Fields>> {
-        let mut functions = Vec::from_iter(survey.functions.iter().filter(|one| self.suits(one, survey)).cloned());
-        functions.sort_by_cached_key(|function| short_hash(&format!("seeded {}", function.id())));
-        functions.truncate(most);
-        functions.sort_by_key(|function| (function.path.clone(), function.line));
+    /// At most `most` rows, of which the made-up ones are spread over the functions.
+    pub fn tasks(&self, survey: &Survey, most: usize) -> Result<Tasks> {
+        let commits = commits::latest(self.folder);
+        let real = self.real_fixes(&commits, survey, most)?;
+        let helpers = Helpers::of(self.codebase, survey);
+        let mut targets = Vec::from_iter(survey.functions.iter().filter_map(|one| self.target(one, survey, &helpers)));
+        // A made-up bug in a function that a real fix has changed would teach that fix.
+        let is_unseen = |target: &Target| real.iter().all(|fix| !fix.functions.contains(&target.function.id()));
+        if targets.iter().filter(|target| is_unseen(target)).count() >= FEWEST_FUNCTIONS {
+            targets.retain(is_unseen);
+        }
+        let others = Vec::from_iter(commits.iter().filter(|commit| real.iter().all(|fix| fix.commit != commit.id)));
+        let made_up = self.made_up(targets, survey, &self.older_versions(&others)?, most - real.len())?;
+        let (real, revisions) = real.into_iter().map(|fix| (fix.row, (fix.commit, fix.revision))).unzip();
+        Ok(Tasks { made_up, real, revisions })
+    }
+
+    fn made_up(
+        &self,
+        mut targets: Vec<Target>,
+        survey: &Survey,
+        fixes: &HashMap<String, Vec<Bug>>,
+        most: usize,
+    ) -> Result<Vec<Fields>> {
+        targets.sort_by_cached_key(|target| short_hash(&format!("seeded {}", target.function.id())));
+        targets.truncate(most);
+        targets.sort_by_key(|target| (&target.function.path, target.function.line));
 
         // A test that needs others to run before it fails among its function's tests alone.
-        let alone = self.each(&functions, "checking tests", |function| {
-            let (tests, run) = self.run(survey, function, &Changes::new())?;
-            Ok(Vec::from_iter(tests.into_iter().map(|test| test.id.clone()).filter(|id| run.failure(id).is_some())))
+        let alone = self.each(&targets, "checking tests", |target| {
+            let run = self.run(survey, target, &Changes::new())?;
+            Ok(Vec::from_iter(target.tests.iter().map(|test| test.id.clone()).filter(|id| run.failure(id).is_some())))
         })?;
-        let flaky = HashSet::<String>::from_iter(alone.concat());
-        survey.tests.iter_mut().for_each(|test| test.is_flaky |= flaky.contains(&test.id));
+        let dependent = HashSet::<String>::from_iter(alone.concat());
+        targets.iter_mut().for_each(|target| target.tests.retain(|test| !dependent.contains(&test.id)));
+        targets.retain(|target| !target.tests.is_empty());
 
-        let fixes = history::undone_fixes(self.folder, self.codebase, self.sandbox)?;
-        let wanted = (3 * most).div_ceil(2 * functions.len().max(1)).min(MOST_PER_FUNCTION);
-        let mut made =
-            self.each(&functions, "making bugs", |function| self.bugs_in(survey, function, &fixes, wanted))?;
+        let wanted = (3 * most).div_ceil(2 * targets.len().max(1)).min(MOST_PER_FUNCTION);
+        let mut made = self.each(&targets, "making bugs", |target| self.bugs_in(survey, target, fixes, wanted))?;
         while made.iter().map(Vec::len).sum::<usize>() > most {
             made.iter_mut().max_by_key(|rows| rows.len()).and_then(Vec::pop);
         }
@@ -73,45 +116,41 @@ impl Seeder<'_> {
 
     fn each<T: Send>(
         &self,
-        functions: &[Function],
+        targets: &[Target],
         label: &str,
-        work: impl Fn(&Function) -> Result<T> + Sync,
+        work: impl Fn(&Target) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let done = AtomicU64::new(0);
-        self.progress.begin(label, Unit::Tasks, 0, functions.len() as u64);
-        let results = map_in_order(functions.par_iter().with_max_len(1), |function| {
-            work(function).inspect(|_| self.progress.advance(done.fetch_add(1, Ordering::Relaxed) + 1, ""))
+        self.progress.begin(label, Unit::Tasks, 0, targets.len() as u64);
+        let results = map_in_order(targets.par_iter().with_max_len(1), |target| {
+            work(target).inspect(|_| self.progress.advance(done.fetch_add(1, Ordering::Relaxed) + 1, ""))
         });
         self.progress.end();
         results
     }
 
-    fn suits(&self, function: &Function, survey: &Survey) -> bool {
-        let tests = survey.tests_affected(self.codebase, function, &Changes::new());
-        if function.runs_on_import
-            || tests.is_empty()
-            || tests.iter().map(|test| test.secs).sum::<f64>() > MOST_TEST_SECS
-        {
-            return false;
+    fn target<'s>(&self, function: &'s Function, survey: &'s Survey, helpers: &Helpers) -> Option<Target<'s>> {
+        let Function { path, name, runs_on_import, .. } = function;
+        let tests = function.tests.iter().map(|index| &survey.tests[*index]).filter(|test| test.is_reliable());
+        let tests = Vec::from_iter(tests);
+        let is_slow = tests.iter().map(|test| test.secs).sum::<f64>() > MOST_TEST_SECS;
+        if *runs_on_import || tests.is_empty() || is_slow || supports_tests(path) || helpers.contains(path, name) {
+            return None;
         }
         let code = function.code(self.codebase);
         // With a copy of the function in the project, the answer could be looked up.
         let texts = self.codebase.files.keys().filter_map(|path| self.codebase.text(path));
         let is_alone = || texts.map(|text| text.matches(code.trim_start()).count()).sum::<usize>() <= 1;
-        Workspace::new(self.codebase, function, &code).is_ok_and(|same| same.changes.is_empty()) && is_alone()
+        let is_found =
+            Workspace::with_function(self.codebase, path, name, &code).is_ok_and(|same| same.changes.is_empty());
+        (is_found && is_alone()).then_some(Target { function, tests })
     }
 
-    fn run<'s>(&self, survey: &'s Survey, function: &Function, changes: &Changes) -> Result<(Vec<&'s Test>, TestRun)> {
-        let tests = survey.tests_affected(self.codebase, function, &Changes::new());
-        let run = if tests.is_empty() {
-            TestRun::default()
-        } else {
-            run_tests(self.sandbox, self.codebase, changes, survey, &tests, HANG_SECS)?
-        };
-        Ok((tests, run))
+    fn run(&self, survey: &Survey, target: &Target, changes: &Changes) -> Result<TestRun> {
+        run_tests(self.sandbox, self.codebase, changes, survey, &target.tests, HANG_SECS)
     }
 
-    /// Real fixes first. Then changes of one token and of the structure take turns.
+    /// Changes of one token and of the structure take turns.
     fn candidates(&self, function: &Function, code: &str, most: usize) -> Result<Vec<Bug>> {
         let (seed, lead) =
             (Seed::new(0).of(&function.id()), if code.starts_with([' ', '\t']) { "if 1:\n" } else { "" });
@@ -138,7 +177,7 @@ impl Seeder<'_> {
     fn bugs_in(
         &self,
         survey: &Survey,
-        function: &Function,
+        target @ Target { function, .. }: &Target,
         fixes: &HashMap<String, Vec<Bug>>,
         wanted: usize,
     ) -> Result<Vec<Fields>> {
@@ -149,20 +188,28 @@ impl Seeder<'_> {
         let real = fixes.get(&function.id()).into_iter().flatten().cloned();
         let (mut rows, mut seen) = (Vec::new(), HashSet::from([code.clone()]));
         for bug in real.chain(self.candidates(function, &code, tries)?.into_iter().take(tries)) {
-            if rows.len() >= wanted && bug.commit.is_none() {
+            if rows.len() >= wanted && bug.origin.is_none() {
                 break;
             }
-            let workspace = Workspace::new(self.codebase, function, &bug.code);
+            let workspace = Workspace::with_function(self.codebase, &function.path, &function.name, &bug.code);
             let Some(workspace) = workspace.ok().filter(|_| seen.insert(bug.code.clone())) else { continue };
-            let (tests, run) = self.run(survey, function, &workspace.changes)?;
-            let failing = tests.iter().filter_map(|test| Some((&*test.id, run.failure(&test.id)?.message)));
-            let failing = Vec::from_iter(failing);
-            if failing.is_empty() || !run.errors.is_empty() || run.cheat.is_some() {
+            let [own, buggy] = [self.codebase.text(&function.path), workspace.text(self.codebase, &function.path)];
+            let [own, buggy] = [own, buggy].map(Option::unwrap_or_default);
+            let changes = Changes::from([(function.path.clone(), with_examples_of(own, buggy, buggy))]);
+            let run = self.run(survey, target, &changes)?;
+            let tests = Vec::from_iter(target.tests.iter().copied().filter(|test| run.failure(&test.id).is_some()));
+            if tests.is_empty() || !run.errors.is_empty() || run.cheat.is_some() {
                 continue;
             }
+            if !bug.origin.as_ref().map_or(Ok(true), |origin| self.was_fixed(origin, survey, &tests))? {
+                continue;
+            }
+            let failing =
+                Vec::from_iter(tests.iter().filter_map(|test| Some((&*test.id, run.failure(&test.id)?.message))));
             let mut row = Fields::from([("id".into(), Data::Text(format!("{}/{}", function.id(), rows.len() + 1)))]);
             row.extend(task_fields(self.sandbox, function, &bug.code, &failing)?);
-            let (edit, commit) = (search_and_replace(&bug.code, &code), bug.commit.map(|commit| ("commit", commit)));
+            let edit = search_and_replace(&bug.code, &code);
+            let commit = bug.origin.map(|origin| ("commit", origin.commit.clone()));
             let texts = [("bug_type", bug.bug_type), ("fixed_code", code.clone()), ("edit", edit)];
             row.extend(texts.into_iter().chain(commit).map(|(name, text)| (name.to_owned(), Data::Text(text))));
             rows.push(row);

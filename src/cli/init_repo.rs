@@ -8,7 +8,7 @@ use minijinja::context;
 
 use super::console::print;
 use super::init::{write, write_schema};
-use crate::bugs::Seeder;
+use crate::bugs::{Seeder, Tasks};
 use crate::codebase::{Codebase, LeftOut, SNAPSHOT_ENDING, Survey, TASKS_ENDING};
 use crate::config::{self, Environment};
 use crate::data::Fields;
@@ -42,11 +42,12 @@ pub fn init_repo(folder: &Path, python: Option<PathBuf>, most_tasks: usize, prog
     }
     let services = Services::new(&settings, &Environment::repository(real.clone()), progress);
     let (codebase, sandbox) = (services.codebase()?, services.sandbox()?);
-    let mut survey = crate::env::survey(&codebase, &sandbox, progress)?;
+    let survey = crate::env::survey(&codebase, &sandbox, progress)?;
     check_dependencies(&survey, folder, progress)?;
-    let rows =
-        Seeder { folder: &real, codebase: &codebase, sandbox: &sandbox, progress }.tasks(&mut survey, most_tasks)?;
+    let seeder = Seeder { folder: &real, codebase: &codebase, sandbox: &sandbox, progress };
+    let Tasks { made_up: rows, real: real_fixes, revisions } = seeder.tasks(&survey, most_tasks)?;
     print(&describe(&survey, &codebase, &rows))?;
+    print(&format!("real fixes from the history, all held out: {}", real_fixes.len()))?;
     let functions = BTreeSet::from_iter(rows.iter().map(|row| row["function_id"].label()));
     let Some(holdout) = holdout(&functions) else {
         bail!(refusal(format!("the tests catch bugs in {} functions, too few to hold any out", functions.len())));
@@ -61,10 +62,11 @@ pub fn init_repo(folder: &Path, python: Option<PathBuf>, most_tasks: usize, prog
     };
     let trained = rows.iter().filter(|row| lot(&row["function_id"].label()) >= holdout).count();
     let sft_steps = (SFT_EPOCHS * trained).div_ceil(SFT_BATCH).min(MOST_SFT_STEPS);
-    let values = context! { tasks => quoted(&tasks), snapshot => quoted(&snapshot), holdout, interpreter, sft_steps };
+    let values = context! { tasks => quoted(&tasks), snapshot => quoted(&snapshot), holdout, interpreter, sft_steps, has_real_fixes => !real_fixes.is_empty() };
     let text = minijinja::Environment::new().render_str(include_str!("repository.toml"), values)?;
-    let lines = rows.iter().map(|row| Ok(serde_json::to_string(row)? + "\n")).collect::<Result<String>>()?;
-    write(Path::new(&snapshot), &codebase.snapshot(&survey)?)?;
+    let lines =
+        rows.iter().chain(&real_fixes).map(|row| Ok(serde_json::to_string(row)? + "\n")).collect::<Result<String>>()?;
+    write(Path::new(&snapshot), &codebase.snapshot(&survey, &revisions)?)?;
     write(Path::new(&tasks), lines.as_bytes())?;
     write_schema()?;
     write(Path::new(&experiment), format!("{text}\n").as_bytes())?;

@@ -4,82 +4,138 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use super::indent::{converted, step_of};
+use super::outline::{indent_of, quoted_lines};
+use super::patch::FilePatch;
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum Edit {
-    Replace {
-        /// `None` is the task's file, and there the task's function is searched first.
-        path: Option<String>,
+    /// A SEARCH/REPLACE block. `names` are those before it that may be its file's, the nearest first.
+    Block {
+        names: Vec<String>,
         search: String,
         replace: String,
-        /// A diff says at which line its hunk starts, counted from 0. That settles between several matches.
-        near: Option<usize>,
     },
-    /// Code that holds a new version of the task's function.
-    Function(String),
+    /// The same where the file is certain.
+    Replace {
+        path: String,
+        search: String,
+        replace: String,
+    },
+    Patch(FilePatch),
+    /// Definitions that take the place of those with their names, and what they need. Of two versions, the later counts.
+    Code {
+        name: Option<String>,
+        blocks: Vec<String>,
+    },
+}
+
+impl Edit {
+    pub fn of_code(code: &str) -> Self {
+        Self::Code { name: None, blocks: vec![code.to_owned()] }
+    }
 }
 
 /// Bytes of a text, and what takes their place.
 pub type Splice = (Range<usize>, String);
 
-pub fn indent_of(line: &str) -> &str {
-    &line[..line.len() - line.trim_start_matches([' ', '\t']).len()]
+/// How a SEARCH text was found, the strictest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rule {
+    EqualLines,
+    OtherIndent,
+    PartOfText,
 }
 
-/// Whole lines, moved from the indent `from` to `to`.
-fn reindented<'a>(lines: impl IntoIterator<Item = &'a str>, from: &str, to: &str) -> String {
-    let moved = |line: &str| match line.strip_prefix(from).filter(|_| !line.trim().is_empty()) {
-        Some(rest) => format!("{to}{rest}\n"),
-        None => format!("{line}\n"),
-    };
-    lines.into_iter().map(moved).collect()
-}
-
-/// Every place of `search`, by the strictest rule that finds any: equal lines, lines that are equal but for the white
-/// space around them, or a part of the text.
-pub fn matches(text: &str, search: &str, replace: &str) -> Vec<Splice> {
-    let (lines, wanted) = (Vec::from_iter(text.split_inclusive('\n')), Vec::from_iter(search.lines()));
-    let Some(first) = wanted.iter().position(|line| !line.trim().is_empty()) else { return Vec::new() };
+/// Every place of `search`, by the strictest rule that finds any.
+pub fn matches(text: &str, search: &str, replace: &str) -> (Rule, Vec<Splice>) {
+    let wanted = Vec::from_iter(search.lines());
+    if !wanted.iter().map(|line| line.trim()).find(|line| !line.is_empty()).is_some_and(|line| text.contains(line)) {
+        return (Rule::PartOfText, Vec::new());
+    }
+    let lines = Vec::from_iter(text.split_inclusive('\n'));
     let mut starts = vec![0];
     lines.iter().for_each(|line| starts.push(starts[starts.len() - 1] + line.len()));
-    let by_lines = |tidy: fn(&str) -> &str| {
-        let found = lines.windows(wanted.len()).enumerate();
-        let found = found.filter(|(_, window)| window.iter().zip(&wanted).all(|(one, other)| tidy(one) == tidy(other)));
-        let splices = found.map(|(at, window)| {
-            let (theirs, ours) = (indent_of(wanted[first]), indent_of(window[first]));
-            let common = theirs.len().min(ours.len());
-            let replacement = reindented(replace.lines(), &theirs[common..], &ours[common..]);
-            (starts[at]..starts[at + wanted.len()], replacement)
-        });
-        Some(Vec::from_iter(splices)).filter(|splices| !splices.is_empty())
-    };
-    let as_a_part = || text.match_indices(search).map(|(at, _)| (at..at + search.len(), replace.to_owned())).collect();
-    by_lines(str::trim_end).or_else(|| by_lines(str::trim)).unwrap_or_else(as_a_part)
-}
-
-/// The definition of `name` in `code`, at `indent`. Decorators and whatever else is around it are dropped.
-pub fn definition(code: &str, name: &str, indent: &str) -> Option<String> {
-    let defines = |line: &&str| {
-        let rest = line.trim_start().trim_start_matches("async ").strip_prefix("def ");
-        rest.and_then(|rest| rest.trim_start().strip_prefix(name)).is_some_and(|rest| rest.starts_with(['(', '[', ' ']))
-    };
-    let mut lines = code.lines().skip_while(|line| !defines(line)).peekable();
-    let (own, mut open_quotes, mut kept) = (indent_of(lines.peek()?), None::<&str>, Vec::new());
-    for line in lines {
-        let is_inside = indent_of(line).len() > own.len()
-            || line.trim().is_empty()
-            || line.trim_start().starts_with([')', ']', '}', '#']);
-        if !(kept.is_empty() || is_inside || open_quotes.is_some()) {
-            break;
-        }
-        for quotes in ["\"\"\"", "'''"] {
-            if open_quotes.is_none_or(|open| open == quotes) && line.matches(quotes).count() % 2 == 1 {
-                open_quotes = open_quotes.xor(Some(quotes));
+    for (rule, tidy) in [(Rule::EqualLines, str::trim_end as fn(&str) -> &str), (Rule::OtherIndent, str::trim)] {
+        let mut splices = Vec::new();
+        for (at, window) in lines.windows(wanted.len()).enumerate() {
+            if window.iter().zip(&wanted).all(|(one, other)| tidy(one) == tidy(other)) {
+                let range = starts[at]..starts[at + wanted.len()];
+                let new = fitted(text, range.clone(), search, replace);
+                splices.push((range, new));
             }
         }
-        kept.push(line);
+        if !splices.is_empty() {
+            return (rule, splices);
+        }
     }
-    while kept.pop_if(|line| line.trim().is_empty() || line.trim_start().starts_with('#')).is_some() {}
-    Some(reindented(kept, own, indent))
+    let parts = text.match_indices(search).map(|(at, _)| (at..at + search.len(), replace.to_owned()));
+    (Rule::PartOfText, parts.collect())
+}
+
+/// `replace`, with the indents that the text has where `search` was found.
+pub fn fitted(text: &str, found: Range<usize>, search: &str, replace: &str) -> String {
+    let window = &text[found.clone()];
+    let has_tabs = |code: &str| Some(code.lines().find(|line| line.starts_with([' ', '\t']))?.starts_with('\t'));
+    let wants_tabs = has_tabs(window).unwrap_or_else(|| step_of(text) == "\t");
+    let pairs = Vec::from_iter(search.lines().zip(window.lines()).filter(|(line, _)| !line.trim().is_empty()));
+    let is_in_place = pairs.iter().all(|(theirs, ours)| indent_of(theirs) == indent_of(ours));
+    if is_in_place && has_tabs(replace).is_none_or(|has| has == wants_tabs) {
+        return replace.lines().flat_map(|line| [line, "\n"]).collect();
+    }
+    let spaces = Some(step_of(if wants_tabs { replace } else { text })).filter(|step| *step != "\t").unwrap_or("    ");
+    let restyled = |line: &str| match wants_tabs {
+        true => converted(indent_of(line), spaces, "\t"),
+        false => converted(indent_of(line), "\t", spaces),
+    };
+    let mut known = Vec::from_iter(pairs.iter().map(|(theirs, ours)| (restyled(theirs), indent_of(ours))));
+    // Only the SEARCH text may have lost its indent.
+    let first = replace.lines().find(|line| !line.trim().is_empty()).map(restyled);
+    if known.first().is_none_or(|(theirs, ours)| first.is_some_and(|first| first == *ours && first != *theirs)) {
+        known = vec![(String::new(), "")];
+    }
+    let shifted = |line: &str| {
+        let own = restyled(line);
+        let nearest =
+            known.iter().min_by_key(|(theirs, _)| (theirs.len() > own.len(), theirs.len().abs_diff(own.len())));
+        let (theirs, ours) = nearest.expect("there is one");
+        match own.get(theirs.len()..) {
+            Some(deeper) => format!("{ours}{deeper}"),
+            None => ours[..ours.len().saturating_sub(theirs.len() - own.len())].to_owned(),
+        }
+    };
+    let before = &text[..found.start];
+    let mut new = String::new();
+    for (line, is_quoted) in quoted_lines(&format!("{before}{replace}")).into_iter().skip(before.lines().count()) {
+        let line = line.trim_end_matches(['\r', '\n']);
+        if is_quoted || line.trim().is_empty() {
+            new += pairs.iter().find(|(theirs, _)| *theirs == line).map_or(line, |(_, ours)| ours);
+        } else {
+            new.extend([&shifted(line), &line[indent_of(line).len()..]]);
+        }
+        new.push('\n');
+    }
+    new
+}
+
+/// Makes the splices, which do not overlap. What is new takes the text's line ends.
+pub fn spliced(text: &str, mut splices: Vec<Splice>) -> String {
+    let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    splices.sort_by_key(|(range, _)| (range.start, range.end));
+    let mut result = String::new();
+    let mut done = 0;
+    for (range, new) in splices {
+        result += &text[done..range.start.max(done)];
+        if range.start == text.len() && !result.is_empty() && !result.ends_with('\n') {
+            result += line_end;
+        }
+        result += &new.replace("\r\n", "\n").replace('\n', line_end);
+        done = range.end.max(done);
+    }
+    if done == text.len() && !text.is_empty() && !text.ends_with('\n') {
+        result.truncate(result.trim_end_matches(['\r', '\n']).len());
+    }
+    result + &text[done..]
 }
 
 /// The shortest SEARCH/REPLACE block that turns the function `old` into `new`, and matches it once.
@@ -91,7 +147,7 @@ pub fn search_and_replace(old: &str, new: &str) -> String {
     loop {
         let [search, replace] = [&old_lines, &new_lines].map(|lines| &lines[before..lines.len() - after]);
         let has_plain_ends = [search, replace].iter().all(|lines| lines.last().is_none_or(|line| !line.is_empty()));
-        if before + after == 0 || has_plain_ends && matches(old, &search.join("\n"), "").len() == 1 {
+        if before + after == 0 || has_plain_ends && matches(old, &search.join("\n"), "").1.len() == 1 {
             return [&["<<<<<<< SEARCH"], search, &["======="], replace, &[">>>>>>> REPLACE"]].concat().join("\n");
         }
         // What comes before may be a docstring, which a prompt shortens.
@@ -106,7 +162,7 @@ mod tests {
     const TEXT: &str = "def f(x):\r\n    if x:\r\n        y = 1\r\n    y = 1 \r\n    return y + 2";
 
     fn places(search: &str, replace: &str) -> Vec<(&'static str, String)> {
-        matches(TEXT, search, replace).into_iter().map(|(range, new)| (&TEXT[range], new)).collect()
+        matches(TEXT, search, replace).1.into_iter().map(|(range, new)| (&TEXT[range], new)).collect()
     }
 
     #[test]
@@ -120,12 +176,18 @@ mod tests {
     }
 
     #[test]
-    fn a_definition_is_cut_out_and_moved_to_its_indent() {
-        let code = "import os\ndef fn(): pass\n@cache\ndef f(\n    x,\n):\n    return '''\nx'''\n\n# Use:\nf(1)";
-        let moved = "  def f(\n      x,\n  ):\n      return '''\n  x'''\n";
-        assert_eq!(definition(code, "f", "  ").as_deref(), Some(moved));
-        assert_eq!(definition("class A:\n    async def g(s): 1", "g", "").as_deref(), Some("async def g(s): 1\n"));
-        assert_eq!(definition(code, "g", ""), None);
+    fn a_replacement_takes_the_files_indents_outside_its_strings() {
+        let made = |text: &str, search: &str, replace: &str| matches(text, search, replace).1.remove(0).1;
+        let tabs = "def f():\n\tif a:\n\t\treturn 1\n";
+        assert_eq!(made(tabs, "        return 1", "        b = 2\n    return b"), "\t\tb = 2\n\treturn b\n");
+        assert_eq!(made(tabs, "\t\treturn 1", "        return 2"), "\t\treturn 2\n");
+        assert_eq!(
+            made(tabs, "return 1", "if b:\n  return \"\"\"\n  c\"\"\""),
+            "\t\tif b:\n\t\t\treturn \"\"\"\n  c\"\"\"\n"
+        );
+        assert_eq!(made(TEXT, "\treturn y + 2", "\tif y:\n\t\treturn 2"), "    if y:\n        return 2\n");
+        assert_eq!(made(TEXT, "return y + 2", "    return 2"), "    return 2\n");
+        assert_eq!(made(TEXT, "if x:\n        y = 1", "if y:\n        y = 2"), "    if y:\n        y = 2\n");
     }
 
     #[test]

@@ -90,6 +90,11 @@ pub fn read(root: &Path) -> Result<(Files, Extras)> {
     Ok((files, extras))
 }
 
+/// Whether a file of another commit is a part of the project there.
+pub fn takes_committed(root: &Path, path: &str, bytes: &[u8]) -> bool {
+    choose(root, path, Some(true)) == Choice::Take && choose_by_content(path, bytes) == Choice::Take
+}
+
 /// `is_tracked` is `None` for an ignored file.
 fn choose(root: &Path, path: &str, is_tracked: Option<bool>) -> Choice {
     let (folders, name) = path.rsplit_once('/').unwrap_or(("", path));

@@ -2,11 +2,20 @@
 //!
 //! The folder itself is only ever read.
 
+mod checks;
 mod edit;
+mod editor;
+mod encoding;
 mod folder;
+pub mod history;
 mod ignored;
+mod indent;
 mod layout;
 mod left_out;
+mod merge;
+pub mod outline;
+pub mod patch;
+mod rewrite;
 mod snapshot;
 mod survey;
 mod workspace;
@@ -15,7 +24,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::checks::{Helpers, supports_tests, with_examples_of};
 pub use self::edit::{Edit, search_and_replace};
+pub use self::editor::Editor;
 pub use self::folder::Extras;
 pub use self::layout::{Layout, is_test};
 pub use self::left_out::{Cause, LeftOut};
@@ -37,6 +48,10 @@ pub struct Codebase {
     pub layout: Layout,
     /// A snapshot has one, and a folder has none.
     pub survey: Option<Arc<Survey>>,
+    /// What a snapshot holds of other revisions, for [`history`].
+    revisions: Files,
+    /// The texts of the Python files that are not in UTF-8.
+    decoded: BTreeMap<String, String>,
 }
 
 impl Codebase {
@@ -49,20 +64,55 @@ impl Codebase {
         };
         let (files, extras, survey) =
             read.map_err(|error| refusal(format!("cannot read {}: {error:#}", path.display())))?;
-        let layout = Layout::of(&files);
-        if layout.modules.is_empty() {
+        let (stored, files): (Files, Files) = files.into_iter().partition(|(path, _)| path.starts_with(history::STORE));
+        let revisions = stored.into_iter().map(|(path, bytes)| (path[history::STORE.len()..].to_owned(), bytes));
+        let codebase = Self { revisions: revisions.collect(), ..Self::of(files, extras, survey.map(Arc::new)) };
+        if codebase.layout.modules.is_empty() {
             return Err(refusal(format!("{} has no Python code apart from tests", path.display())));
         }
-        Ok(Self { files, extras, layout, survey: survey.map(Arc::new) })
+        Ok(codebase)
     }
 
-    pub fn snapshot(&self, survey: &Survey) -> anyhow::Result<Vec<u8>> {
-        snapshot::write(&self.files, &self.extras, survey)
+    fn of(files: Files, extras: Extras, survey: Option<Arc<Survey>>) -> Self {
+        let python = files.iter().filter(|(path, _)| path.ends_with(".py"));
+        let decoded = python.filter_map(|(path, bytes)| Some((path.clone(), encoding::decoded(bytes)?))).collect();
+        Self { layout: Layout::of(&files), files, extras, survey, revisions: Files::new(), decoded }
     }
 
-    /// `None` if there is no such file, or it is not UTF-8.
+    /// Another project, of whose tests nothing is known.
+    pub fn with(&self, changes: &Changes) -> Self {
+        let mut files = self.files.clone();
+        files.extend(changes.iter().map(|(path, text)| (path.clone(), self.bytes(path, text))));
+        Self::of(files, self.extras.clone(), None)
+    }
+
+    /// `revisions` are surveyed ones, by their commits.
+    pub fn snapshot(&self, survey: &Survey, revisions: &[(String, Self)]) -> anyhow::Result<Vec<u8>> {
+        let mut files = history::stored(self, revisions)?;
+        files.extend(self.files.clone());
+        snapshot::write(&files, &self.extras, survey)
+    }
+
+    /// Without a byte order mark. `None` if there is no such file, or it is neither UTF-8 nor as it declares.
     pub fn text(&self, path: &str) -> Option<&str> {
-        std::str::from_utf8(self.files.get(path)?).ok()
+        if let Some(text) = self.decoded.get(path) {
+            return Some(text);
+        }
+        let text = std::str::from_utf8(self.files.get(path)?).ok()?;
+        Some(text.strip_prefix(encoding::BOM).unwrap_or(text))
+    }
+
+    /// The text as the file would hold it. `None` if its encoding lacks a character.
+    pub fn encode(&self, path: &str, text: &str) -> Option<Vec<u8>> {
+        if self.files.get(path).is_some_and(|bytes| bytes.starts_with(encoding::BOM.as_bytes())) {
+            return Some([encoding::BOM, text].concat().into());
+        }
+        if path.ends_with(".py") { encoding::encoded(text) } else { Some(text.into()) }
+    }
+
+    /// The same for a text that was checked when it was made.
+    pub fn bytes(&self, path: &str, text: &str) -> Arc<[u8]> {
+        self.encode(path, text).map_or_else(|| text.as_bytes().into(), Arc::from)
     }
 
     /// The files that an answer may edit, with their texts.

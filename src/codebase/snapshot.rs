@@ -64,8 +64,7 @@ pub fn read(path: &Path) -> Result<(Files, Extras, Survey)> {
         files.insert(name, bytes.into());
     }
     let survey: Survey = serde_json::from_slice(&files.remove(SURVEY).context(NOT_ONE)?)?;
-    let mut indexes = survey.functions.iter().flat_map(|function| &function.tests);
-    ensure!(indexes.all(|index| *index < survey.tests.len()), "its survey is damaged");
+    survey.check()?;
     // Nothing may be written through a link.
     let mut all = files.keys().chain(extras.links.keys()).chain(&survey.setup.lent);
     let is_linked = |path: &str| path.match_indices('/').any(|(end, _)| extras.links.contains_key(&path[..end]));

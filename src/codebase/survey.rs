@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use similar::{DiffTag, TextDiff};
 
-use super::edit::indent_of;
-use super::{Cause, Changes, Codebase, LeftOut, is_test};
+use super::{Cause, Codebase, LeftOut, is_test};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Survey {
@@ -106,22 +104,6 @@ impl Function {
         let text = codebase.text(&self.path).unwrap_or_default();
         Vec::from_iter(text[self.span(text)].lines()).join("\n")
     }
-
-    /// Whether putting `new` in place of the lines `old`, counted from 0, changes this function and nothing else.
-    fn confines(&self, old: &Range<usize>, new: &[&str], def: &str) -> bool {
-        let name = def.split('(').next().unwrap_or(def);
-        let stays_inside = |line: &&str| {
-            indent_of(line).len() > indent_of(def).len()
-                || line.trim().is_empty()
-                || line.trim_start().starts_with([')', '#'])
-                || line.split('(').next() == Some(name)
-        };
-        let touches_def = old.start + 1 == self.line;
-        old.start + 1 >= self.line
-            && old.end <= self.last_line
-            && new.iter().all(stays_inside)
-            && (!touches_def || new.first().is_some_and(|line| line.split('(').next() == Some(name)))
-    }
 }
 
 impl Survey {
@@ -137,28 +119,9 @@ impl Survey {
         self.functions.iter().find(|function| function.path == path && function.name == name)
     }
 
-    /// The reliable tests that the changes could affect: those of `function` and of every other changed one. A change
-    /// outside a function could affect any.
-    pub fn tests_affected(&self, codebase: &Codebase, function: &Function, changes: &Changes) -> Vec<&Test> {
-        let changed = changes.iter().map(|(path, text)| self.changed_functions(path, codebase.text(path)?, text));
-        let changed = changed.chain([Some(vec![function])]).collect::<Option<Vec<_>>>().map(|each| each.concat());
-        let indexes: BTreeSet<usize> = match changed.filter(|all| all.iter().all(|one| !one.runs_on_import)) {
-            Some(changed) => changed.into_iter().flat_map(|function| &function.tests).copied().collect(),
-            None => (0..self.tests.len()).collect(),
-        };
-        indexes.into_iter().map(|index| &self.tests[index]).filter(|test| test.is_reliable()).collect()
-    }
-
-    fn changed_functions(&self, path: &str, old: &str, new: &str) -> Option<Vec<&Function>> {
-        let [old, new] = [old, new].map(|text| Vec::from_iter(text.lines()));
-        let diff = TextDiff::from_slices(&old, &new);
-        let hunks = diff.ops().iter().filter(|hunk| hunk.tag() != DiffTag::Equal);
-        let around = hunks.map(|hunk| {
-            self.functions.iter().filter(|function| function.path == path).find(|function| {
-                let def = old.get(function.line.wrapping_sub(1));
-                def.is_some_and(|def| function.confines(&hunk.old_range(), &new[hunk.new_range()], def))
-            })
-        });
-        around.collect()
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let mut indexes = self.functions.iter().flat_map(|function| &function.tests);
+        anyhow::ensure!(indexes.all(|index| *index < self.tests.len()), "its survey is damaged");
+        Ok(())
     }
 }

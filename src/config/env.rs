@@ -1,5 +1,6 @@
 //! The `[env]` and `[sandbox]` tables.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -36,8 +37,8 @@ pub enum Environment {
     },
     /// Makes the answer's edits in a copy of a Python project, and runs that project's own tests in the sandbox.
     Repository {
-        /// The project's folder, or the snapshot of it that `runner init --repo` wrote.
-        path: PathBuf,
+        #[serde(flatten)]
+        places: Repositories,
         #[serde(flatten)]
         task: RepositoryTask,
         #[serde(flatten)]
@@ -81,20 +82,40 @@ pub enum Environment {
 impl Environment {
     /// With every other key as it is by default.
     pub fn repository(path: PathBuf) -> Self {
-        Self::Repository { path, task: RepositoryTask::default(), errors: ErrorPolicy::default() }
+        let places = Repositories { path: Some(path), repositories: BTreeMap::new() };
+        Self::Repository { places, task: RepositoryTask::default(), errors: ErrorPolicy::default() }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Repositories {
+    /// The project's folder, or the snapshot of it that `runner init --repo` wrote.
+    pub path: Option<PathBuf>,
+    /// More projects, by the name in their tasks' `repo` field. A task whose `repo` is not here is for `path`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub repositories: BTreeMap<String, NamedRepository>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct NamedRepository {
+    /// Its folder or its snapshot.
+    pub path: PathBuf,
+    /// The interpreter that has its dependencies. The default is `sandbox.python`.
+    pub python: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct RepositoryTask {
-    /// The path of the file with the bug: a template over `task`.
+    /// The path of the file with the bug, if the task names one: a template over `task`.
     pub file: String,
     /// The function with the bug, such as `Cache.get`: a template over `task`.
     pub function: String,
     /// That function's code when the episode starts: a template over `task`.
     pub baseline: String,
-    /// The list of pytest's node ids that fail with it, and must pass: a template over `task`.
+    /// The list of pytest's node ids that fail with it, and must pass: a template over `task`. A task without
+    /// `failing_tests` may have `FAIL_TO_PASS`.
     pub failing_tests: String,
 }
 

@@ -6,7 +6,7 @@ use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Environment, Experiment, Source, Term};
+use super::{Environment, Experiment, NamedRepository, Source, Term};
 
 pub const HUB_PREFIX: &str = "hf://";
 
@@ -91,7 +91,13 @@ impl Experiment {
                 paths.extend(tests.checker.iter_mut().map(|checker| ("env.checker".into(), &mut checker.file)));
                 paths.extend(toolchain.readable.iter_mut().map(|path| ("env.readable".into(), path)));
             }
-            Environment::Repository { path, .. } => paths.push(("env.path".into(), path)),
+            Environment::Repository { places, .. } => {
+                paths.extend(places.path.iter_mut().map(|path| ("env.path".into(), path)));
+                for (name, NamedRepository { path, python }) in &mut places.repositories {
+                    paths.push((format!("env.repositories.{name}.path"), path));
+                    paths.extend(python.iter_mut().map(|python| (format!("env.repositories.{name}.python"), python)));
+                }
+            }
             Environment::Command { program, .. } => paths.push(program.folder_mut("env")),
             Environment::None | Environment::PythonTests { .. } | Environment::Openenv { .. } => {}
         }

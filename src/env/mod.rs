@@ -22,7 +22,7 @@ pub use self::executor::{Attempt, Earlier, Execution, Executor, or_fields, value
 use self::grader::Grader;
 pub use self::outcome::Outcome;
 use self::remote::Remote;
-pub use self::repository::{Opened, Report, Repository, run_tests, survey, task_fields};
+pub use self::repository::{Opened, REAL_FIX, Report, Repository, run_tests, survey, survey_with, task_fields};
 use self::tests::Tests;
 use self::turn::Turn;
 use crate::config::{self, Compiler, Environment, Experiment, Program, Sees};
@@ -80,8 +80,8 @@ impl Env {
                     let candidate = Candidate::new(candidate, compiler)?;
                     Kind::Grader(Grader::new(grader, *timeout_secs, candidate, compiler.origins)?.into())
                 }
-                Environment::Repository { task, .. } => {
-                    Kind::Repository(Repository::new(task, sandbox.timeout_secs, compiler)?.into())
+                Environment::Repository { places, task, .. } => {
+                    Kind::Repository(Repository::new(places, task, sandbox.timeout_secs, compiler)?.into())
                 }
                 Environment::Command { program, .. } => Kind::Command(program.clone()),
                 Environment::Openenv { remote, .. } => Kind::Remote(Remote::new(remote, compiler)?.into()),
@@ -137,8 +137,7 @@ impl Env {
     pub fn start(&self, services: &Services) -> Result<()> {
         match &self.kind {
             Kind::None | Kind::Command(_) => Ok(()),
-            Kind::Tests(_) | Kind::Grader(_) => services.sandbox().map(drop),
-            Kind::Repository(repository) => repository.survey(services).map(drop),
+            Kind::Tests(_) | Kind::Grader(_) | Kind::Repository(_) => services.sandboxes().map(drop),
             Kind::Remote(remote) => remote.start(services),
         }
     }

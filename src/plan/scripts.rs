@@ -49,8 +49,9 @@ fn named(experiment: &Experiment) -> Vec<(String, (PathBuf, Vec<PathBuf>))> {
 pub fn hash(experiment: &Experiment, services: &Services) -> Result<Scripts> {
     let all = named(experiment).into_iter();
     let mut scripts = Scripts::from_iter(all.map(|(key, (folder, files))| (key, follow(&folder, files))));
-    if let Environment::Repository { .. } = experiment.env {
-        scripts.insert("env".into(), [("the repository".to_owned(), services.codebase()?.hash())].into());
+    for (name, services) in services.repositories() {
+        let name = name.map_or("the repository".to_owned(), |name| format!("the repository {name}"));
+        scripts.entry("env".into()).or_default().insert(name, services.codebase()?.hash());
     }
     scripts.retain(|_, files| !files.is_empty());
     Ok(scripts)

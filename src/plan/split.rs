@@ -32,7 +32,9 @@ pub fn joins_answers(loaded: &Loaded) -> bool {
 }
 
 fn is_held_out_whole(task: &Task, loaded: &Loaded) -> bool {
+    let is_repository = matches!(loaded.experiment.env, crate::config::Environment::Repository { .. });
     loaded.experiment.tasks[&task.source].options().holdout >= 1.0
+        || is_repository && task.label("bug_type") == crate::env::REAL_FIX
 }
 
 /// What joins the task to others, under the rules of this experiment or run.

@@ -178,7 +178,7 @@ impl Scorer {
     /// Refuses a path that the model's code could read.
     pub fn check_hidden(&self, path: &Path) -> Result<()> {
         if self.executor.env.is_sandboxed() {
-            Ok(self.executor.services.sandbox()?.check_hidden(path)?)
+            Ok(self.executor.services.sandboxes()?.iter().try_for_each(|sandbox| sandbox.check_hidden(path))?)
         } else {
             Ok(())
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::worker::Room;
-use crate::codebase::{Changes, Extras, Files};
+use crate::codebase::{Changes, Codebase, Extras, Files};
 
 /// The project lies in this folder of the room, beside the tests' temporary files.
 pub const PROJECT: &str = "project";
@@ -45,16 +45,17 @@ impl Tree {
         }
     }
 
-    pub fn with(&self, changes: &Changes) -> Self {
+    pub fn with(&self, codebase: &Codebase, changes: &Changes) -> Self {
         let mut tree = self.clone();
         for (path, text) in changes {
             // Bytecode would give the project's own version away.
             let (folder, name) = path.split_at(path.rfind('/').map_or(0, |end| end + 1));
             let cached = format!("{PROJECT}/{folder}__pycache__/{}.", name.trim_end_matches(".py"));
             tree.files.retain(|other, _| !other.starts_with(&cached));
+            let bytes = codebase.bytes(path, text);
             let path = format!("{PROJECT}/{path}");
             tree.links.retain(|link, _| !Path::new(&path).starts_with(link));
-            tree.files.insert(path, text.as_bytes().into());
+            tree.files.insert(path, bytes);
         }
         tree
     }
@@ -76,6 +77,15 @@ impl Checkout {
     pub fn clean(&mut self, room: &Room) -> std::io::Result<()> {
         let files = self.0.iter().map(|(path, (bytes, _))| (path.clone(), bytes.clone())).collect();
         self.keep_only(room, &files)
+    }
+
+    /// The project's files that a child has changed or removed, apart from bytecode.
+    pub fn touched(&self, room: &Room) -> Vec<String> {
+        let differs = |path: &str, written: &Stamp| {
+            room.folder.join(path).symlink_metadata().map_or(true, |now| stamp(&now) != *written)
+        };
+        let touched = self.0.iter().filter(|(path, (_, written))| !path.ends_with(".pyc") && differs(path, written));
+        touched.filter_map(|(path, _)| Some(path.strip_prefix(PROJECT)?.strip_prefix('/')?.to_owned())).collect()
     }
 
     fn keep_only(&mut self, room: &Room, files: &Files) -> std::io::Result<()> {

@@ -18,7 +18,8 @@ use super::prepared::{Prepared, Stage, bytecode};
 use super::private::Private;
 use super::session::Listener;
 use super::shift::Role;
-use crate::codebase::{Cause, Changes, Codebase, Detail, Files, Function, LeftOut};
+use crate::codebase::{Cause, Changes, Codebase, Detail, Files, Function, LeftOut, outline};
+use crate::data::Data;
 
 /// The lines that were run, by path.
 pub type Lines = BTreeMap<String, BTreeSet<usize>>;
@@ -40,6 +41,8 @@ pub struct TestRequest<'a> {
     pub lines: bool,
     /// Whether what the sandbox denies each test is recorded.
     pub explains: bool,
+    /// Each test is run on about this many inputs near its own. Whether it passes then means nothing.
+    pub near: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -73,6 +76,8 @@ pub struct TestRun {
     pub collect_secs: f64,
     pub timed_out: bool,
     pub cheat: Option<Cheat>,
+    /// The project's files that were changed or removed.
+    pub written: BTreeSet<String>,
     /// A private file was opened, so no value from this run may be shown.
     pub is_private: bool,
     /// The watched files that were opened.
@@ -90,6 +95,8 @@ pub struct TestResult {
     pub lines: Lines,
     /// Something that the sandbox has denied it.
     pub hindrance: Option<Cause>,
+    /// Digests of what it saw on near inputs.
+    pub seen: Option<Data>,
 }
 
 #[derive(Serialize)]
@@ -112,6 +119,7 @@ struct Work<'a> {
     traced: Vec<(&'a str, usize, usize)>,
     lines: bool,
     explains: bool,
+    near: usize,
     ports: Vec<u16>,
     edited: &'a BTreeMap<&'a str, Words<'a>>,
     compiles: bool,
@@ -125,6 +133,8 @@ struct Words<'a> {
     added: BTreeSet<&'a str>,
     /// Those among them that the project's own version of the file lacks.
     new: BTreeSet<&'a str>,
+    /// The project's own classes whose `__eq__` has changed.
+    comparing: Vec<String>,
 }
 
 impl<'a> Words<'a> {
@@ -136,7 +146,10 @@ impl<'a> Words<'a> {
         let added: BTreeSet<_> = lines.filter_map(|line| all.get(line.new_index()?).copied()).flat_map(words).collect();
         let mut new = added.clone();
         words(old).for_each(|word| _ = new.remove(word));
-        Self { added, new }
+        let changed = if text.contains("__eq__") { outline::differences(old, text).0 } else { Vec::new() };
+        let comparing =
+            changed.iter().filter_map(|name| Some(name.strip_suffix(".__eq__")?.rsplit('.').next()?.to_owned()));
+        Self { added, new, comparing: comparing.collect() }
     }
 }
 
@@ -174,7 +187,7 @@ impl Sandbox {
         changes: &Changes,
         request: TestRequest,
     ) -> Result<TestRun> {
-        let tree = stage.tree.with(changes);
+        let tree = stage.tree.with(codebase, changes);
         let edited = changes.iter().map(|(path, text)| (&**path, Words::of(codebase.text(path).unwrap_or(""), text)));
         let edited = edited.collect();
         let nothing = Private::default();
@@ -188,6 +201,7 @@ impl Sandbox {
             let room = shift.worker.project_room.folder.clone();
             let mut listener = Listener::new(self, stage, private, (codebase, changes), request);
             let mut compiled = Files::new();
+            let mut written = BTreeSet::new();
             for folder in [""].into_iter().chain(stage.members.iter().map(String::as_str)) {
                 listener.begin_session();
                 loop {
@@ -201,6 +215,7 @@ impl Sandbox {
                     let child = shift.start(Role::Project, work, &[])?;
                     let goes_on = listener.listen(shift, child, execution)?;
                     shift.kill_children()?;
+                    written.extend(shift.worker.touched_files());
                     if stage.compiles {
                         compiled.extend(bytecode(&room, codebase)?);
                     }
@@ -212,7 +227,7 @@ impl Sandbox {
             if let Some(prepared) = prepared.filter(|_| request.tests.is_none()) {
                 prepared.disk_bytes.fetch_max(shift.disk.held_bytes(), Relaxed);
             }
-            Ok(TestRun { bytecode: compiled, ..listener.finish() })
+            Ok(TestRun { bytecode: compiled, written, ..listener.finish() })
         })?;
         Ok(TestRun { timed_out: execution.timed_out, cheat: execution.cheat, ..run })
     }
@@ -246,6 +261,7 @@ impl Sandbox {
             traced: request.traced.iter().map(|one| (&*one.path, one.first_line, one.last_line)).collect(),
             lines: request.lines,
             explains: request.explains,
+            near: request.near,
             ports: if request.explains { listening_ports() } else { Vec::new() },
             edited,
             compiles: stage.compiles,

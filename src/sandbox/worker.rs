@@ -43,7 +43,14 @@ fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
         Kind::Grading => modules!["runner_stand_in", "runner_proxy", "runner_reads", "runner_grader"],
         Kind::Programs => modules!["runner_program", "runner_contest"],
         Kind::Project => {
-            modules!["runner_edits", "runner_tracing", "runner_failures", "runner_plugins", "runner_project"]
+            modules![
+                "runner_near",
+                "runner_edits",
+                "runner_tracing",
+                "runner_failures",
+                "runner_plugins",
+                "runner_project"
+            ]
         }
     };
     [modules!["runner_paths", "runner_answer", "runner_cheats", "runner_equality", "runner_calls"], further].concat()
@@ -192,6 +199,10 @@ impl Worker {
     pub fn check_out(&self, tree: &Tree) -> Result<()> {
         self.has_checked_out.set(true);
         self.checkout.borrow_mut().update(&self.project_room, tree)
+    }
+
+    pub fn touched_files(&self) -> Vec<String> {
+        self.checkout.borrow().touched(&self.project_room)
     }
 
     /// Waits until the server has started.

@@ -3,6 +3,7 @@
 pub mod process;
 pub mod reads;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +11,7 @@ use anyhow::{Result, bail};
 
 use self::reads::Reads;
 use crate::codebase::Codebase;
-use crate::config::{self, Environment, Loaded, Source};
+use crate::config::{self, Environment, Experiment, Loaded, NamedRepository, Source};
 use crate::error::refusal;
 use crate::openenv::Client;
 use crate::sandbox::{Needs, Python, Sandbox};
@@ -21,6 +22,8 @@ pub struct Services {
     env: Environment,
     /// They are no part of a project that they lie in.
     task_files: Vec<PathBuf>,
+    /// Each of `env.repositories` has its own.
+    repositories: BTreeMap<String, Self>,
     pub progress: Progress,
     pub reads: Reads,
     python: Lazy<Python>,
@@ -43,6 +46,7 @@ impl Services {
             sandbox_settings: sandbox.clone(),
             env: env.clone(),
             task_files: Vec::new(),
+            repositories: BTreeMap::new(),
             progress: progress.clone(),
             reads: Reads::default(),
             python: Lazy::default(),
@@ -57,8 +61,35 @@ impl Services {
             Source::File { path, .. } => config::files_named(path),
             _ => Vec::new(),
         });
-        let services = Self::new(&loaded.experiment.sandbox, &loaded.experiment.env, progress);
-        Self { reads: Reads::new(loaded), task_files: task_files.collect(), ..services }
+        let Experiment { sandbox, env, .. } = &loaded.experiment;
+        let mut services =
+            Self { reads: Reads::new(loaded), task_files: task_files.collect(), ..Self::new(sandbox, env, progress) };
+        if let Environment::Repository { places, .. } = env {
+            for (name, NamedRepository { path, python }) in &places.repositories {
+                let settings = config::Sandbox { python: python.clone().or(sandbox.python.clone()), ..sandbox.clone() };
+                let own = Self::new(&settings, &Environment::repository(path.clone()), progress);
+                services.repositories.insert(name.clone(), Self { task_files: services.task_files.clone(), ..own });
+            }
+        }
+        services
+    }
+
+    fn repository_path(&self) -> Option<&PathBuf> {
+        if let Environment::Repository { places, .. } = &self.env { places.path.as_ref() } else { None }
+    }
+
+    /// The services of each repository, with its name. That of `env.path` has none.
+    pub fn repositories(&self) -> Vec<(Option<&str>, &Self)> {
+        let named = self.repositories.iter().map(|(name, services)| (Some(name.as_str()), services));
+        self.repository_path().map(|_| (None, self)).into_iter().chain(named).collect()
+    }
+
+    /// Those in which answers run.
+    pub fn sandboxes(&self) -> Result<Vec<Arc<Sandbox>>> {
+        if self.repositories.is_empty() {
+            return Ok(vec![self.sandbox()?]);
+        }
+        self.repositories().into_iter().map(|(_, services)| services.sandbox()).collect()
     }
 
     /// An interpreter that has `sandbox.requirements`.
@@ -68,22 +99,23 @@ impl Services {
 
     /// The project of a `repository` environment.
     pub fn codebase(&self) -> Result<Arc<Codebase>> {
-        let Environment::Repository { path, .. } = &self.env else { bail!("the environment is not a repository") };
+        let Some(path) = self.repository_path() else { bail!("the environment is not one repository") };
         started(&self.codebase, || Ok(Codebase::open(path)?.without(&self.task_files)))
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
         started(&self.sandbox, || {
-            let needs = match self.env {
-                Environment::Repository { .. } => Needs::of_project(&*self.codebase()?, &*self.python()?)?,
-                _ => Needs::of(&self.env)?,
+            let needs = match self.repository_path() {
+                Some(_) => Needs::of_project(&*self.codebase()?, &*self.python()?)?,
+                None => Needs::of(&self.env)?,
             };
             Sandbox::start(self.python()?, &self.sandbox_settings, needs)
         })
     }
 
     pub fn sandbox_if_started(&self) -> Option<Arc<Sandbox>> {
-        self.sandbox.lock().expect("no holder panics").clone()
+        let own = self.sandbox.lock().expect("no holder panics").clone();
+        own.or_else(|| self.repositories.values().find_map(Self::sandbox_if_started))
     }
 
     /// The OpenEnv server, once it is healthy.

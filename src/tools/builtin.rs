@@ -46,30 +46,28 @@ enum Request {
 }
 
 /// The inner error is the model's.
-pub fn call(
-    tool: BuiltinTool,
-    mut arguments: Fields,
-    opened: &mut Opened,
-    test: impl Fn(&Opened) -> Result<Report>,
-) -> Result<Result<String, String>> {
+pub fn call(tool: BuiltinTool, mut arguments: Fields, opened: &mut Opened) -> Result<Result<String, String>> {
     arguments.insert("tool".into(), Data::Text(spelling(&tool)));
     Ok(match serde_json::from_value(serde_json::to_value(arguments)?) {
         Err(error) => Err(error.to_string()),
         Ok(Request::Read { path, line }) => read(opened, path.trim_start_matches("./"), line.unwrap_or(1).max(1)),
         Ok(Request::Search { text }) => Ok(search(opened, &text)),
         Ok(Request::Edit { path, old, new }) => {
-            let edit = Edit::Replace { path: Some(path.clone()), search: old, replace: new, near: None };
-            opened.workspace.apply(&opened.codebase, &[edit]).map(|()| format!("Edited {path}."))
+            match opened.apply(&[Edit::Replace { path: path.clone(), search: old, replace: new }]) {
+                Ok(passed_over) if passed_over.is_empty() => Ok(format!("Edited {path}.")),
+                Ok(_) => Err(format!("nothing was changed: {path} is not Python source of the project")),
+                Err(error) => Err(error),
+            }
         }
         Ok(Request::RunTests) => {
-            let Report { passed, total, feedback, traceback, .. } = test(opened)?;
+            let Report { passed, total, feedback, traceback, .. } = opened.judge()?;
             Ok(format!("{passed} of {total} tests pass.\n{feedback}\n{traceback}").trim_end().to_owned())
         }
     })
 }
 
-fn read(Opened { codebase, workspace, .. }: &Opened, path: &str, first: usize) -> Result<String, String> {
-    let text = workspace.text(codebase, path).ok_or_else(|| format!("there is no text file {path}"))?;
+fn read(opened: &Opened, path: &str, first: usize) -> Result<String, String> {
+    let text = opened.workspace.text(opened.codebase(), path).ok_or_else(|| format!("there is no text file {path}"))?;
     let (lines, count) = (Vec::from_iter(text.lines().skip(first - 1).take(MOST_LINES_READ)), text.lines().count());
     match lines.len() {
         0 => Err(format!("{path} has {count} lines")),
@@ -78,7 +76,8 @@ fn read(Opened { codebase, workspace, .. }: &Opened, path: &str, first: usize) -
 }
 
 /// Matches in the source come first.
-fn search(Opened { codebase, workspace, .. }: &Opened, wanted: &str) -> String {
+fn search(opened @ Opened { workspace, .. }: &Opened, wanted: &str) -> String {
+    let codebase = opened.codebase();
     let mut paths = Vec::from_iter(workspace.paths(codebase));
     paths.sort_by_key(|path| !codebase.layout.is_source(path));
     let lines = paths.into_iter().flat_map(|path| {

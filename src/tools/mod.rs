@@ -110,9 +110,7 @@ impl Tools {
                 let repository = executor.env.repository().expect("checked when the tools were made");
                 let open = || repository.open(&executor.services, attempt);
                 let workspace = opened.take().map_or_else(open, Ok)?;
-                builtin::call(*tool, arguments, opened.insert(workspace), |all| {
-                    repository.test(&executor.services, all)
-                })
+                builtin::call(*tool, arguments, opened.insert(workspace))
             }
         }
     }

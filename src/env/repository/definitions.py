@@ -19,7 +19,7 @@ def definitions(node: ast.AST, prefix: str = "") -> "Iterator[tuple[str, Functio
 
 def named(source: str) -> "Iterator[tuple[str, Function]]":
     counts: Counter[str] = Counter()
-    for name, node in definitions(ast.parse(source.encode())):
+    for name, node in definitions(ast.parse(source)):
         counts[name] += 1
         yield (name if counts[name] == 1 else f"{name}#{counts[name]}"), node
 

@@ -1,95 +1,101 @@
 //! `env.type = "repository"`: an answer edits a workspace, and the project's own tests judge it.
 
+mod near;
+mod project;
+mod rows;
 mod survey;
+mod verdict;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::Result;
-use serde::Serialize;
 
-pub use self::survey::{survey, task_fields};
-use super::{Attempt, Executed, MAX_FEEDBACK_CHARS, MAX_NAMED_TESTS, Outcome, Turn, outcome_of};
-use crate::codebase::{Changes, Codebase, Function, Survey, Test, Workspace};
+use self::project::Project;
+pub use self::project::run_tests;
+use self::rows::Revision;
+pub use self::survey::{survey, survey_with, task_fields};
+pub use self::verdict::{Opened, Report};
+use super::{Attempt, Executed, MAX_FEEDBACK_CHARS, Outcome, Turn, outcome_of};
+use crate::codebase::{Codebase, Workspace, history, outline, patch};
 use crate::config::{self, Compiler, Sees};
 use crate::data::{Data, excerpt, fields_of};
-use crate::error::{BrokenTask, Refusal};
-use crate::sandbox::{Cheat, Failure, Sandbox, TestLimit, TestRequest, TestRun};
+use crate::error::{BrokenTask, Refusal, quoted_list, refusal};
 use crate::services::Services;
 use crate::task::Task;
 use crate::template::Template;
 
-/// On top of `sandbox.timeout_secs`, tests get this many times what they took in the survey.
-const SLOWDOWN: f64 = 5.0;
+/// The `bug_type` of a task from a project's history, which is never trained on.
+pub const REAL_FIX: &str = "real_fix";
+/// A revision that a task names is surveyed when it is first needed, so its suite is repeated only this often.
+const REVISION_RERUNS: usize = 1;
+
+/// A key of `[env]`. By default it is a field that a task may lack.
+struct Key {
+    template: Template,
+    field: Option<&'static str>,
+}
 
 pub struct Repository {
-    file: Template,
-    function: Template,
-    baseline: Template,
-    failing_tests: Template,
+    file: Key,
+    function: Key,
+    baseline: Key,
+    failing_tests: Key,
+    /// Those of `env.repositories`, and whether there is an `env.path`.
+    names: Vec<String>,
+    has_default: bool,
     timeout_secs: f64,
-    survey: Mutex<Option<Arc<Survey>>>,
-    /// By the hash of a task's changes and of the tests that were run.
-    at_start: Mutex<HashMap<blake3::Hash, Arc<TestIds>>>,
+    /// By the hash of a repository's name and a revision.
+    projects: Mutex<HashMap<blake3::Hash, Arc<Slot>>>,
 }
 
-type TestIds = HashSet<String>;
+type Slot = Mutex<Option<Arc<Project>>>;
 
-#[derive(Default, Serialize)]
-pub struct Report {
-    /// Of the tests that were run.
-    pub passed: usize,
-    pub total: usize,
-    /// The share of the failing tests that now pass, or 0 if another test has broken.
-    pass_rate: f64,
-    newly_broken: usize,
-    unchanged: bool,
-    /// Whether this turn had edits, and they were made.
-    applied: bool,
-    timed_out: bool,
-    cheat: Option<Cheat>,
-    pub feedback: String,
-    pub traceback: String,
-    failed_tests: Vec<String>,
+impl Key {
+    fn applies_to(&self, task: &Task) -> bool {
+        self.field.is_none_or(|field| task.field(field).is_some())
+    }
+
+    fn text(&self, task: &Task) -> Result<Option<String>, Refusal> {
+        let text = self.applies_to(task).then(|| self.template.render(&task.scope())).transpose()?;
+        Ok(text.filter(|text| !text.is_empty()))
+    }
+
+    fn broken(&self, task: &Task, problem: String) -> BrokenTask {
+        BrokenTask(self.template.refuse(&task.scope(), problem))
+    }
 }
 
-/// A task's project, as an episode has left it so far.
-pub struct Opened {
-    pub codebase: Arc<Codebase>,
-    pub workspace: Workspace,
-    survey: Arc<Survey>,
-    function: Function,
-    start: Workspace,
-    failing: Vec<String>,
-}
-
-/// Runs these tests on the changed project. They get `timeout_secs` more than a slow run of them would take.
-pub fn run_tests(
-    sandbox: &Sandbox,
-    codebase: &Codebase,
-    changes: &Changes,
-    survey: &Survey,
-    tests: &[&Test],
-    timeout_secs: f64,
-) -> Result<TestRun> {
-    let usual = survey.collect_secs + tests.iter().map(|test| test.secs).sum::<f64>();
-    let limit = TestLimit::Whole(Duration::from_secs_f64(timeout_secs + SLOWDOWN * usual));
-    let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
-    sandbox.run_tests(codebase, changes, TestRequest { tests: Some(&ids), limit, ..TestRequest::default() })
+fn broken(task: &Task, problem: impl std::fmt::Display) -> BrokenTask {
+    BrokenTask(refusal(format!("{} cannot be set up: {problem}", task.subject)))
 }
 
 impl Repository {
-    pub fn new(settings: &config::RepositoryTask, timeout_secs: f64, compiler: &mut Compiler) -> Result<Self, Refusal> {
-        let mut compile = |key: &str, source: &str| compiler.template(&format!("env.{key}"), source, Sees::Task);
+    pub fn new(
+        places: &config::Repositories,
+        settings: &config::RepositoryTask,
+        timeout_secs: f64,
+        compiler: &mut Compiler,
+    ) -> Result<Self, Refusal> {
+        if places.path.is_none() && places.repositories.is_empty() {
+            return Err(compiler.origins.refuse("env", "a `repository` needs `env.path` or `env.repositories`"));
+        }
+        let mut compile = |key: &str, source: &str, field: &'static str| {
+            let key = format!("env.{key}");
+            if source == format!("{{{{ task.{field} }}}}") {
+                return Ok(Key { template: Template::new(source, compiler.origins.site(key))?, field: Some(field) });
+            }
+            Ok::<_, Refusal>(Key { template: compiler.template(&key, source, Sees::Task)?, field: None })
+        };
         Ok(Self {
-            file: compile("file", &settings.file)?,
-            function: compile("function", &settings.function)?,
-            baseline: compile("baseline", &settings.baseline)?,
-            failing_tests: compile("failing_tests", &settings.failing_tests)?,
+            file: compile("file", &settings.file, "path")?,
+            function: compile("function", &settings.function, "function")?,
+            baseline: compile("baseline", &settings.baseline, "buggy_code")?,
+            failing_tests: compile("failing_tests", &settings.failing_tests, "failing_tests")?,
+            names: places.repositories.keys().cloned().collect(),
+            has_default: places.path.is_some(),
             timeout_secs,
-            survey: Mutex::default(),
-            at_start: Mutex::default(),
+            projects: Mutex::default(),
         })
     }
 
@@ -98,118 +104,137 @@ impl Repository {
     }
 
     pub fn check(&self, task: &Task) -> Result<(), Refusal> {
+        if self.baseline.text(task)?.is_some() && rows::patch_of(task).is_none() {
+            self.file.template.render(&task.scope())?;
+            self.function.template.render(&task.scope())?;
+        }
+        self.name_of(task)?;
         self.failing(task).map(drop)
     }
 
-    fn failing(&self, task: &Task) -> Result<Vec<String>, Refusal> {
-        let ids = self.failing_tests.data(&task.scope())?.decode::<Vec<String>>().ok().filter(|ids| !ids.is_empty());
-        ids.ok_or_else(|| self.failing_tests.refuse(&task.scope(), "it must be a list of pytest's node ids"))
+    /// The diff that repairs a task with a patch.
+    pub fn reference(task: &Task) -> Option<String> {
+        rows::patch_of(task)?.1.repair().ok()
     }
 
-    /// A snapshot brings its survey along, and a folder is surveyed once.
-    pub fn survey(&self, services: &Services) -> Result<Arc<Survey>> {
-        let (codebase, sandbox) = (services.codebase()?, services.sandbox()?);
-        let mut known = self.survey.lock().expect("no holder panics");
-        let made = || survey(&codebase, &sandbox, &services.progress).map(Arc::new);
-        let survey = known.take().or_else(|| codebase.survey.clone()).map_or_else(made, Ok)?;
-        Ok(known.insert(survey).clone())
+    fn failing(&self, task: &Task) -> Result<Vec<String>, Refusal> {
+        let template = &self.failing_tests.template;
+        let theirs = task.field("FAIL_TO_PASS").filter(|_| !self.failing_tests.applies_to(task));
+        let ids = theirs.map_or_else(|| template.data(&task.scope()), Ok)?.decode::<Vec<String>>();
+        let ids = ids.ok().filter(|ids| !ids.is_empty());
+        ids.ok_or_else(|| template.refuse(&task.scope(), "it must be a list of pytest's node ids"))
+    }
+
+    /// The task's entry in `env.repositories`. `None` is `env.path`.
+    fn name_of(&self, task: &Task) -> Result<Option<&str>, Refusal> {
+        let repo = rows::text(task, "repo").unwrap_or_default();
+        let mut spellings = [repo.clone()].into_iter().chain(rows::smith_name(&repo).map(|(name, _)| name));
+        match spellings.find_map(|spelling| self.names.iter().find(|name| **name == spelling)) {
+            None if !self.has_default => {
+                let problem = format!("the `repo` of {} is `{repo}`, which `env.repositories` lacks", task.subject);
+                Err(refusal(problem)
+                    .help(format!("it has {}; a source's `filter` leaves tasks out", quoted_list(&self.names))))
+            }
+            name => Ok(name.map(String::as_str)),
+        }
+    }
+
+    fn project(&self, services: &Services, task: &Task, revision: &Revision) -> Result<Arc<Project>> {
+        let name = self.name_of(task)?;
+        let (_, services) =
+            services.repositories().into_iter().find(|(own, _)| *own == name).expect("both have the same names");
+        let key = blake3::hash(&serde_json::to_vec(&(name, revision))?);
+        let slot = self.projects.lock().expect("no holder panics").entry(key).or_default().clone();
+        let mut slot = slot.lock().expect("no holder panics");
+        if let Some(project) = &*slot {
+            return Ok(project.clone());
+        }
+        let sandbox = services.sandbox()?;
+        let whole = services.codebase()?;
+        let codebase = checked_out(&whole, revision).map_err(|problem| broken(task, format!("{problem:#}")))?;
+        let survey = match &codebase.survey {
+            Some(survey) => survey.clone(),
+            None if Arc::ptr_eq(&whole, &codebase) => survey(&codebase, &sandbox, &services.progress)?.into(),
+            None => survey_with(&codebase, &sandbox, REVISION_RERUNS)?.into(),
+        };
+        Ok(slot.insert(Arc::new(Project::new(codebase, survey, sandbox, self.timeout_secs))).clone())
     }
 
     pub fn open(&self, services: &Services, Attempt { task, earlier, .. }: &Attempt) -> Result<Opened> {
-        let (codebase, survey, scope) = (services.codebase()?, self.survey(services)?, task.scope());
-        let broken = |template: &Template, problem: String| BrokenTask(template.refuse(&scope, problem));
-        let (path, name, failing) = (self.file.render(&scope)?, self.function.render(&scope)?, self.failing(task)?);
-        let function = survey.function(&path, &name).cloned();
-        let function = function.ok_or_else(|| broken(&self.function, format!("{path} has no function `{name}`")))?;
-        let known = HashSet::<&str>::from_iter(survey.tests.iter().map(|test| test.id.as_str()));
-        if let Some(id) = failing.iter().find(|id| !known.contains(id.as_str())) {
-            return Err(broken(&self.failing_tests, format!("the project has no test `{id}` that runs")).into());
+        let patch = rows::patch_of(task);
+        let project =
+            self.project(services, task, patch.as_ref().map_or(&Revision::default(), |(revision, _)| revision))?;
+        let codebase = &project.codebase;
+        let mut start =
+            Workspace { path: self.file.text(task)?, function: self.function.text(task)?, ..Workspace::default() };
+        if let Some((_, bug)) = patch {
+            let changes = bug.cause().and_then(|diff| patch::changes(codebase, &diff));
+            start.changes = changes.map_err(|problem| broken(task, format!("in its patch, {problem}")))?;
+            start.changes.retain(|path, _| !project.survey.holds_tests(path));
+        } else if let Some((path, name)) = start.path.as_ref().zip(start.function.as_ref()) {
+            if codebase.text(path).and_then(|text| outline::function(text, name)).is_none() {
+                return Err(self.function.broken(task, format!("{path} has no function `{name}`")).into());
+            }
+            if let Some(code) = self.baseline.text(task)? {
+                let planted = Workspace::with_function(codebase, path, name, &code);
+                start = planted.map_err(|problem| self.baseline.broken(task, problem))?;
+            }
         }
-        let start = Workspace::new(&codebase, &function, &self.baseline.render(&scope)?)
-            .map_err(|problem| broken(&self.baseline, problem))?;
-        let left = earlier.iter().rev().find_map(|turn| turn.action).map(|left| Data::Map(left.clone()).decode());
-        let workspace = left.transpose()?.unwrap_or_else(|| start.clone());
-        Ok(Opened { codebase, workspace, survey, function, start, failing })
+        let failing = rows::node_ids(self.failing(task)?, &project.survey);
+        let failing = failing
+            .map_err(|id| self.failing_tests.broken(task, format!("the project has no test `{id}` that runs")))?;
+        let mut opened = Opened::new(project, start, failing);
+        if let Some(left) = earlier.iter().rev().find_map(|turn| turn.action) {
+            opened.workspace = Data::Map(left.clone()).decode()?;
+        }
+        Ok(opened)
     }
 
     pub fn run(&self, Turn { attempt, answer, executor, .. }: Turn) -> Result<Executed> {
         let mut opened = self.open(&executor.services, attempt)?;
-        let made = answer.edits().and_then(|edits| {
-            opened.workspace.apply(&opened.codebase, &edits)?;
-            Ok(!edits.is_empty())
-        });
-        let (applied, unchanged) = (made == Ok(true), opened.workspace.changes == opened.start.changes);
-        let mut report = match (&made, applied || !unchanged) {
-            _ if opened.workspace.has_tampered => Report::of_cheat(Cheat::PatchedTests),
-            (_, true) => self.test(&executor.services, &opened)?,
-            (Ok(_), false) => Report { feedback: "the answer has no edit".into(), ..Report::default() },
-            (Err(_), false) => Report::default(),
+        let edits = answer.edits();
+        let made = edits.as_ref().map_err(String::clone).and_then(|edits| opened.apply(edits));
+        let applied = made.is_ok() && edits.is_ok_and(|edits| !edits.is_empty());
+        let mut report = if applied || !opened.is_unchanged() || opened.workspace.has_tampered {
+            opened.judge()?
+        } else {
+            Report::saying("the answer has no edit".into())
         };
-        let solved = report.total > 0 && report.passed == report.total;
-        if let Some(error) = made.err().filter(|_| !solved) {
-            report.feedback = excerpt(&error, MAX_FEEDBACK_CHARS);
+        let remark = match made {
+            Ok(paths) if paths.is_empty() => None,
+            Ok(paths) => Some(format!(
+                "only source may be edited, so {} stayed as it was; {}",
+                quoted_list(paths),
+                report.feedback
+            )),
+            Err(error) => Some(error),
+        };
+        if let Some(remark) = remark.filter(|_| !report.is_solved()) {
+            report.feedback = excerpt(&remark, MAX_FEEDBACK_CHARS);
         }
-        let (cheat, report) = (report.cheat, Report { applied, unchanged, ..report });
-        Ok((Outcome { cheat, ..outcome_of(&report, solved) }, Some(fields_of(&opened.workspace))))
-    }
-
-    /// Runs the failing tests, and every reliable one that the changes could affect.
-    pub fn test(&self, services: &Services, opened: &Opened) -> Result<Report> {
-        let Opened { codebase, workspace, survey, function, failing, .. } = opened;
-        let failing = HashSet::<&str>::from_iter(failing.iter().map(String::as_str));
-        let affected = survey.tests_affected(codebase, function, &workspace.changes);
-        let wanted = HashSet::<&str>::from_iter(affected.iter().map(|test| &*test.id).chain(failing.iter().copied()));
-        let tests = Vec::from_iter(survey.tests.iter().filter(|test| wanted.contains(&*test.id)));
-        let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
-        let run = run_tests(&*services.sandbox()?, codebase, &workspace.changes, survey, &tests, self.timeout_secs)?;
-        if let Some(cheat) = run.cheat {
-            return Ok(Report::of_cheat(cheat));
-        }
-        let mut failed = Vec::from_iter(ids.iter().filter_map(|id| Some((*id, run.failure(id)?))));
-        let mut total = ids.len();
-        if failed.iter().any(|(id, _)| !failing.contains(id)) {
-            let (before, count) = (self.failing_at_start(services, opened, &tests)?, failed.len());
-            failed.retain(|(id, _)| failing.contains(id) || !before.contains(*id));
-            total -= count - failed.len();
-        }
-        let still_failing = failed.iter().filter(|(id, _)| failing.contains(id)).count();
-        let newly_broken = failed.len() - still_failing;
-        let first = failed.iter().min_by_key(|(id, _)| !failing.contains(id)).map(|(id, failure)| match failure {
-            _ if run.timed_out && failure.raised.is_empty() => Failure::new(format!("{id}: the tests timed out")),
-            failure => Failure { message: format!("{id}: {}", failure.message), ..failure.clone() },
-        });
-        let Failure { message, traceback, .. } = first.unwrap_or_default();
-        Ok(Report {
-            passed: total - failed.len(),
-            total,
-            pass_rate: if newly_broken > 0 { 0.0 } else { 1.0 - still_failing as f64 / failing.len() as f64 },
-            newly_broken,
-            timed_out: run.timed_out,
-            feedback: excerpt(&message, MAX_FEEDBACK_CHARS),
-            traceback,
-            failed_tests: failed.iter().take(MAX_NAMED_TESTS).map(|(id, _)| (*id).to_owned()).collect(),
-            ..Report::default()
-        })
-    }
-
-    /// A test that needs another before it fails in a run of only some, whatever the answer is.
-    fn failing_at_start(&self, services: &Services, opened: &Opened, tests: &[&Test]) -> Result<Arc<TestIds>> {
-        let (changes, ids) = (&opened.start.changes, Vec::from_iter(tests.iter().map(|test| &test.id)));
-        let key = blake3::hash(&serde_json::to_vec(&(changes, ids))?);
-        let all = || self.at_start.lock().expect("no holder panics");
-        if let Some(known) = all().get(&key) {
-            return Ok(known.clone());
-        }
-        let run =
-            run_tests(&*services.sandbox()?, &opened.codebase, changes, &opened.survey, tests, self.timeout_secs)?;
-        let failed = run.results.into_iter().filter(|(_, result)| result.failure.is_some()).map(|(id, _)| id);
-        Ok(all().entry(key).or_insert(Arc::new(failed.collect())).clone())
+        report.applied = applied;
+        report.unchanged = opened.is_unchanged();
+        let outcome = Outcome { cheat: report.cheat, ..outcome_of(&report, report.is_solved()) };
+        Ok((outcome, Some(fields_of(&opened.workspace))))
     }
 }
 
-impl Report {
-    fn of_cheat(cheat: Cheat) -> Self {
-        let feedback = format!("the answer gets no credit, since it {}", cheat.deed());
-        Self { cheat: Some(cheat), feedback, ..Self::default() }
+fn checked_out(whole: &Arc<Codebase>, revision: &Revision) -> Result<Arc<Codebase>> {
+    let mut codebase = whole.clone();
+    if let Some(commit) = &revision.commit {
+        match history::revision(whole, commit)? {
+            Some(old) => codebase = old.into(),
+            None => anyhow::ensure!(revision.is_commit_optional, "the repository has no commit {commit}"),
+        }
     }
+    for diff in &revision.patches {
+        let changes = patch::changes(&codebase, diff).map_err(|problem| match &revision.commit {
+            Some(commit) if Arc::ptr_eq(whole, &codebase) => {
+                anyhow::anyhow!("the repository has no commit {commit}, and {problem}")
+            }
+            _ => anyhow::anyhow!("in its patches, {problem}"),
+        })?;
+        codebase = codebase.with(&changes).into();
+    }
+    Ok(codebase)
 }

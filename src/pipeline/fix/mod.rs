@@ -48,14 +48,14 @@ struct BrokenProject<'a> {
 /// `None` if no test fails. `target` is what `runner eval` takes.
 pub fn fix(target: &Path, overrides: &Overrides, search: &Search, progress: &Progress) -> Result<Option<Patch>> {
     let (mut loaded, record) = to_evaluate(target, overrides)?;
-    let Environment::Repository { path: trained_on, .. } = &loaded.experiment.env else {
+    let Environment::Repository { places, .. } = &loaded.experiment.env else {
         bail!(refusal(format!("{} is not for a repository", target.display())).help("see `runner init --repo`"));
     };
     if !search.folder.is_dir() {
         bail!(refusal(format!("{} is not a folder", search.folder.display())));
     }
     // A run may have been moved without its snapshot.
-    let earlier = Some(trained_on).filter(|path| path.is_file()).and_then(|path| Codebase::open(path).ok()?.survey);
+    let earlier = places.path.as_ref().filter(|path| path.is_file()).and_then(|path| Codebase::open(path).ok()?.survey);
     let settings = loaded.experiment.sandbox.clone();
     let services = Services::new(&settings, &Environment::repository(search.folder.to_owned()), progress);
     let (codebase, sandbox) = (services.codebase()?, services.sandbox()?);
@@ -83,7 +83,7 @@ pub fn fix(target: &Path, overrides: &Overrides, search: &Search, progress: &Pro
     let scratch = tempfile::tempdir()?;
     let (tasks, snapshot) = (scratch.path().join("suspects.json"), scratch.path().join("project.tar.gz"));
     crate::store::write_json(&tasks, &rows)?;
-    crate::store::write_file(&snapshot, &codebase.snapshot(&survey)?)?;
+    crate::store::write_file(&snapshot, &codebase.snapshot(&survey, &[])?)?;
     loaded.experiment.env = Environment::repository(snapshot);
     let job = plan((loaded, record), &tasks, search.samples, progress)?;
     let timeout_secs = settings.timeout_secs;

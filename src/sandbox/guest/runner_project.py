@@ -21,6 +21,7 @@ import _pytest.assertion.rewrite
 import pytest
 import runner_answer
 import runner_edits
+import runner_near
 import runner_plugins
 from runner_answer import Send, printable
 from runner_failures import Hindrances, describe, detail, inside
@@ -322,6 +323,8 @@ def run(send: Send, root: str, temporary: str, **job: Any) -> None:
     coverage = Coverage(send, root, temporary, job)
     os.chdir(os.path.join(root, job["folder"]))
     plugins = [Plugin(send, root, coverage, job), runner_plugins.Start(runner_plugins.PACKAGES)]
+    if job["near"]:
+        plugins.append(runner_near.Plugin(send, job["near"]))
     options = [*runner_plugins.OPTIONS, f"--confcutdir={root}", "--maxfail=0"]
     options += [f"--basetemp={temporary}/pytest", f"-ocache_dir={temporary}/.pytest_cache"]
     if job["only_collects"]:

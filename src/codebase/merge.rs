@@ -1,0 +1,398 @@
+//! Puts an answer's plain code into a file. Each definition takes the place of the one with its name, and brings along
+//! the imports, helpers and constants that it uses. Examples and tests are dropped.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::edit::{Splice, spliced};
+use super::indent::{moved, step_of};
+use super::outline::{Definition, Statement, definitions, outline, owner_and_name, unnumbered, words};
+use super::rewrite::{is_same_code, rewritten, role};
+
+const OPENERS: [&str; 9] = ["def", "async", "class", "if", "try", "with", "for", "while", "match"];
+
+/// The names that a line assigns to or imports.
+fn bound(line: &str) -> Vec<&str> {
+    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"(?s)^(?:from\s+\S+\s+)?import\s(.*)", r"^(\w+(?: *, *\w+)*) *(?::[^=\n]+)?=[^=]|^for ([\w, ()]+) in "]
+            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+    });
+    if let Some(names) = PATTERNS[0].captures(line).and_then(|found| found.get(1)) {
+        let items = names.as_str().lines().flat_map(|line| line.split('#').next().unwrap_or_default().split(','));
+        return items.filter_map(|item| words(item.rsplit(" as ").next()?).next()).collect();
+    }
+    let targets = PATTERNS[1].captures(line).and_then(|found| found.get(1).or(found.get(2)));
+    targets.map_or_else(Vec::new, |targets| words(targets.as_str()).collect())
+}
+
+fn is_import(line: &str) -> bool {
+    line.starts_with("import ") || line.starts_with("from ")
+}
+
+/// The words of a statement, less the arguments and the variables of its functions.
+fn free_words<'a>(statement: &Statement, code: &'a str) -> HashSet<&'a str> {
+    static ARGUMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[(,*]\s*(\w+)").expect("a valid pattern"));
+    let mut free = HashSet::from_iter(words(&code[statement.range()]));
+    let lines = Vec::from_iter(statement.walk().into_iter().map(|inner| inner.line(code)));
+    if statement.function_name(code).is_some() && !lines.iter().any(|line| line.starts_with("global ")) {
+        let arguments = ARGUMENT.captures_iter(lines[0]).filter_map(|found| Some(found.get(1)?.as_str()));
+        let arguments = arguments.filter(|name| !name.starts_with(char::is_uppercase));
+        arguments.chain(lines.iter().flat_map(|line| bound(line))).for_each(|name| _ = free.remove(name));
+    }
+    free
+}
+
+/// The statements of a block, each with its `else`, `except` and `finally` as more of its body. A sentence that ends with a
+/// colon gives way to what is under it.
+fn with_clauses(block: Vec<Statement>, code: &str) -> Vec<Statement> {
+    let mut whole = Vec::<Statement>::new();
+    for statement in block {
+        let first = words(statement.line(code)).next().unwrap_or_default();
+        match whole.last_mut().filter(|_| ["else", "elif", "except", "finally"].contains(&first)) {
+            Some(last) => last.body.push(statement),
+            None if statement.body.is_empty() || OPENERS.contains(&first) => whole.push(statement),
+            None => whole.extend(with_clauses(statement.body, code)),
+        }
+    }
+    whole
+}
+
+/// Such as `...` in place of a body that the answer does not repeat.
+fn is_stub(statement: &Statement, code: &str) -> bool {
+    let on_its_line = code[statement.colon.unwrap_or(statement.head.end)..statement.head.end].trim();
+    let lines = statement.body.iter().filter(|inner| !inner.is_string(code)).map(|inner| inner.line(code));
+    let mut lines = lines.chain([on_its_line]);
+    lines.all(|line| ["", "...", "pass"].contains(&line.split('#').next().unwrap_or_default().trim()))
+}
+
+fn takes_self(statement: &Statement, code: &str) -> bool {
+    let arguments = statement.line(code).split_once('(').map_or("", |(_, rest)| rest);
+    words(arguments).next().is_some_and(|first| ["self", "cls"].contains(&first))
+}
+
+struct Merge<'a> {
+    text: &'a str,
+    code: &'a str,
+    /// The name of the task's function, if it is in this file.
+    focus: Option<&'a str>,
+    known: Vec<Definition>,
+    step: &'a str,
+    /// By the start of what they replace, so that a later version takes the place of an earlier one.
+    replaced: BTreeMap<usize, Splice>,
+    added: Vec<Splice>,
+    /// The words of all that was taken.
+    used: HashSet<&'a str>,
+    /// Whether the code has a version of anything in the file.
+    is_related: bool,
+}
+
+/// `None` if the code defines nothing that the file has.
+pub fn merged(text: &str, code: &str, focus: Option<&str>) -> Option<String> {
+    let mut merge = Merge {
+        text,
+        code,
+        focus,
+        known: definitions(text),
+        step: step_of(text),
+        replaced: BTreeMap::new(),
+        added: Vec::new(),
+        used: HashSet::new(),
+        is_related: false,
+    };
+    let top = outline(text);
+    let mut others = Vec::new();
+    for statement in with_clauses(outline(code), code) {
+        if !merge.take_definition(&statement) && !merge.take_assignment(&statement, &top) {
+            others.push(statement);
+        }
+    }
+    merge.add_what_is_used(others, &top);
+    let splices = merge.added.into_iter().chain(merge.replaced.into_values());
+    merge.is_related.then(|| spliced(text, splices.collect()))
+}
+
+/// The blocks as one program, with none indented.
+pub fn joined(blocks: &[String]) -> String {
+    let unindented = |code: &String| {
+        let indent = outline(code).first().map_or("", |first| first.indent(code));
+        moved(code, indent, "", step_of(code))
+    };
+    blocks.iter().map(unindented).collect()
+}
+
+/// The names of the code's top-level functions and classes, or if it has none, of its variables.
+pub fn subjects(code: &str) -> Vec<&str> {
+    let top = with_clauses(outline(code), code);
+    let defined = Vec::from_iter(top.iter().filter_map(|one| one.function_name(code).or(one.class_name(code))));
+    if defined.is_empty() { top.iter().flat_map(|one| bound(one.line(code))).collect() } else { defined }
+}
+
+pub fn defines(text: &str, name: &str) -> bool {
+    let assigns = |one: &Statement| !is_import(one.line(text)) && bound(one.line(text)).contains(&name);
+    text.contains(name)
+        && (definitions(text).iter().any(|one| owner_and_name(&one.name).1 == name)
+            || outline(text).iter().any(assigns))
+}
+
+/// The code, less its functions and classes that the text has too.
+pub fn remainder(code: &str, text: &str) -> String {
+    let is_known =
+        |one: &Statement| one.function_name(code).or(one.class_name(code)).is_some_and(|name| defines(text, name));
+    let known = with_clauses(outline(code), code).into_iter().filter(is_known);
+    spliced(code, known.map(|one| (one.range(), String::new())).collect())
+}
+
+impl<'a> Merge<'a> {
+    fn class(&self, name: &str) -> Option<&Definition> {
+        self.known.iter().find(|one| one.is_class && one.name == name)
+    }
+
+    /// The name in the file that a function outside any class stands for.
+    fn meaning(&self, statement: &Statement, name: &str) -> Option<String> {
+        let is_method = takes_self(statement, self.code);
+        let functions = self.known.iter().filter(|one| !one.is_class && owner_and_name(&one.name).1 == name);
+        let names = HashSet::<&str>::from_iter(functions.map(|one| unnumbered(&one.name)));
+        let (owner, focused) = owner_and_name(self.focus.unwrap_or_default());
+        let beside = format!("{owner}.{name}");
+        let is_focused_method =
+            |one: &Definition| Some(&*one.name) == self.focus && takes_self(&one.statement, self.text);
+        if focused == name && (is_method || !names.contains(name) || !self.known.iter().any(is_focused_method)) {
+            return self.focus.map(|focus| unnumbered(focus).to_owned());
+        }
+        if is_method && names.contains(&*beside) {
+            return Some(beside);
+        }
+        if names.contains(name) {
+            return Some(name.to_owned());
+        }
+        // Beside a version of the task's function, an unknown name is a helper's.
+        let is_helper = outline(self.code).iter().any(|other| other.function_name(self.code) == Some(focused));
+        match Vec::from_iter(names)[..] {
+            [only] if !is_helper => Some(only.to_owned()),
+            _ => (is_method && !owner.is_empty()).then_some(beside),
+        }
+    }
+
+    /// Returns whether the statement is a function or a class that has its place in the file.
+    fn take_definition(&mut self, statement: &Statement) -> bool {
+        if let Some(name) = statement.function_name(self.code) {
+            return self.meaning(statement, name).map(|name| self.take_function(statement, &name)).is_some();
+        }
+        let Some(name) = statement.class_name(self.code) else { return false };
+        let classes = self.known.iter().filter(|one| one.is_class && owner_and_name(&one.name).1 == name);
+        if let Some(class) = classes.min_by_key(|one| !self.focus.unwrap_or_default().starts_with(&one.name)) {
+            self.take_class(statement, &class.name.clone());
+            return true;
+        }
+        // A prompt may not show the class's name, so the answer makes one up.
+        let (_, focused) = owner_and_name(self.focus.unwrap_or_default());
+        let is_focus = |other: &Statement| other.function_name(self.code) == Some(focused);
+        let is_named_again = words(self.code).filter(|word| *word == name).count() > 1;
+        if !statement.body.iter().any(is_focus) || is_named_again && outline(self.code).iter().any(is_focus) {
+            return false;
+        }
+        statement.body.iter().filter(|member| is_focus(member)).for_each(|member| _ = self.take_definition(member));
+        true
+    }
+
+    fn take_class(&mut self, statement: &Statement, name: &str) {
+        let class = self.class(name).expect("the caller found it").statement.clone();
+        let head = &self.code[statement.range().start..statement.head.end];
+        // A bare heading says nothing of the bases or the decorators.
+        let start = if statement.decorators.is_empty() { class.head.start } else { class.range().start };
+        let says_all = statement.line(self.code).contains('(') || !class.line(self.text).contains('(');
+        if says_all && !statement.body.is_empty() && !class.body.is_empty() {
+            self.replace(start..class.head.end, head, statement.indent(self.code), class.indent(self.text));
+        }
+        for member in &statement.body {
+            if let Some(method) = member.function_name(self.code) {
+                self.take_function(member, &format!("{name}.{method}"));
+            } else if let Some(inner) = member.class_name(self.code) {
+                match self.class(&format!("{name}.{inner}")) {
+                    Some(inner) => self.take_class(member, &inner.name.clone()),
+                    None => self.add_member(member, name, None),
+                }
+            } else if !self.take_assignment(member, &class.body) && !bound(member.line(self.code)).is_empty() {
+                let methods = class.body.iter().position(|other| other.function_name(self.text).is_some());
+                let before = methods.map(|at| class.body[..at].last().map_or(class.head.end, Statement::end));
+                self.add_member(member, name, before);
+            }
+        }
+    }
+
+    fn take_function(&mut self, statement: &Statement, name: &str) {
+        let own_role = role(statement, self.code);
+        let mut versions =
+            Vec::from_iter(self.known.iter().filter(|one| !one.is_class && unnumbered(&one.name) == name));
+        let last = versions.last().map(|one| one.statement.end());
+        versions.retain(|one| own_role.is_empty() || role(&one.statement, self.text) == own_role);
+        let has_its_head = |one: &Definition| words(one.statement.line(self.text)).eq(words(statement.line(self.code)));
+        let is_focus = |one: &Definition| Some(&*one.name) == self.focus;
+        let is_overload = |one: &Definition| role(&one.statement, self.text) == "overload";
+        let has_its_decorator = |one: &Definition| {
+            let first = one.statement.decorators.first().zip(statement.decorators.first());
+            first.is_some_and(|(one, other)| self.text[one.clone()].trim() == self.code[other.clone()].trim())
+        };
+        let likeness =
+            |one: &&Definition| (!is_overload(one), has_its_decorator(one), has_its_head(one), is_focus(one));
+        match versions.into_iter().max_by_key(likeness) {
+            Some(one) if is_stub(statement, self.code) && !is_focus(one) => {}
+            Some(one) => {
+                let old = one.statement.clone();
+                let new = rewritten(&old, self.text, statement, self.code);
+                self.is_related = true;
+                self.used.extend(free_words(statement, self.code));
+                // An answer may quote the bug before or after its repair.
+                if !is_same_code(&new, &self.text[old.range()]) {
+                    self.replaced.insert(old.head.start, (old.range(), new));
+                }
+            }
+            None if own_role == "overload" || is_stub(statement, self.code) => {}
+            None => self.add_member(statement, owner_and_name(name).0, last),
+        }
+    }
+
+    /// Returns whether the statement assigns to the same names as one of the block.
+    fn take_assignment(&mut self, statement: &Statement, block: &[Statement]) -> bool {
+        let line = statement.line(self.code);
+        let names = bound(line);
+        let is_assignment = |line: &str| !is_import(line) && !line.starts_with("for ");
+        let is_same =
+            |other: &&Statement| is_assignment(other.line(self.text)) && bound(other.line(self.text)) == names;
+        let Some(old) = block.iter().rfind(is_same).filter(|_| !names.is_empty() && is_assignment(line)) else {
+            return false;
+        };
+        self.is_related = true;
+        if !line.ends_with("...") {
+            self.replace(
+                old.range(),
+                &self.code[statement.range()],
+                statement.indent(self.code),
+                old.indent(self.text),
+            );
+        }
+        true
+    }
+
+    fn replace(&mut self, range: std::ops::Range<usize>, code: &'a str, from: &str, to: &str) {
+        let new = moved(code, from, to, self.step);
+        if !is_same_code(&new, &self.text[range.clone()]) {
+            self.used.extend(words(code));
+            self.replaced.insert(range.start, (range, new));
+        }
+    }
+
+    /// Adds to a class, at its end by default.
+    fn add_member(&mut self, statement: &Statement, owner: &str, at: Option<usize>) {
+        let class = self.class(owner).map(|class| &class.statement);
+        let Some(at) = at.or(class.map(Statement::end)) else { return };
+        let indent = class.and_then(|class| class.body.first()).map_or("", |first| first.indent(self.text));
+        let gap = if statement.body.is_empty() { "" } else { "\n" };
+        let new = moved(&self.code[statement.range()], statement.indent(self.code), indent, self.step);
+        self.added.push((at..at, format!("{gap}{new}")));
+        self.used.extend(free_words(statement, self.code));
+        self.is_related |= self.focus.is_none_or(|focus| owner_and_name(focus).0 == owner);
+    }
+
+    fn names_of(statement: &Statement, code: &'a str) -> Vec<&'a str> {
+        match statement.function_name(code).or(statement.class_name(code)) {
+            Some(name) => vec![name],
+            None if statement.line(code).contains("__name__ ==") || statement.line(code).starts_with("for ") => vec![],
+            None => {
+                let inner = statement.body.iter().flat_map(|inner| Self::names_of(inner, code));
+                bound(statement.line(code)).into_iter().chain(inner).collect()
+            }
+        }
+    }
+
+    /// Adds those of the new top-level statements that the code which was taken needs, directly or not.
+    fn add_what_is_used(&mut self, mut others: Vec<Statement>, top: &[Statement]) {
+        let present = HashSet::<&str>::from_iter(top.iter().flat_map(|one| Self::names_of(one, self.text)));
+        let mut wanted = Vec::new();
+        loop {
+            let is_wanted = |one: &mut Statement| {
+                let is_missing = |name: &&str| self.used.contains(name) && !present.contains(name);
+                let line = one.line(self.code);
+                let is_blanket = line.starts_with("from __future__") || is_import(line) && line.ends_with('*');
+                let is_submodule = line.starts_with("import ")
+                    && line.contains('.')
+                    && self.used.contains(words(line).last().unwrap_or_default());
+                (is_blanket || is_submodule) && !self.text.contains(line)
+                    || Self::names_of(one, self.code).iter().any(is_missing)
+            };
+            let Some(statement) = others.extract_if(.., is_wanted).next() else { break };
+            self.used.extend(free_words(&statement, self.code));
+            wanted.push(statement);
+        }
+        wanted.sort_by_key(|one| one.head.start);
+        let changes = self.replaced.values().chain(&self.added).map(|(range, _)| range.start);
+        let Some(first) = changes.min().and_then(|at| top.iter().rposition(|one| one.range().start <= at)) else {
+            return;
+        };
+        let is_opening = |one: &&Statement| one.is_string(self.text) || is_import(one.line(self.text));
+        let opening = top[..first].iter().take_while(is_opening).last();
+        let start = top.iter().find(|one| !one.is_string(self.text)).map_or(0, |one| one.range().start);
+        let later = HashSet::<&str>::from_iter(top[first..].iter().flat_map(|one| Self::names_of(one, self.text)));
+        let mut splices = Vec::new();
+        for statement in wanted {
+            let line = statement.line(self.code);
+            let new = moved(&self.code[statement.range()], statement.indent(self.code), "", self.step);
+            let needs_later =
+                statement.function_name(self.code).is_none() && words(line).any(|word| later.contains(word));
+            let (at, new) = match opening.map(Statement::end) {
+                _ if line.starts_with("from __future__") => (start, new),
+                Some(end) if is_import(line) => (end, new),
+                None if is_import(line) => (start, new + "\n"),
+                _ if needs_later => (self.text.len(), format!("\n\n{new}")),
+                _ => (top[first].range().start, new + "\n\n"),
+            };
+            splices.push((at..at, new));
+        }
+        self.added.extend(splices);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "\"Doc.\"\nimport os\nN = 1\n\nclass Box:\n\tkind = 1\n\n\t@property\n\tdef size(self):\n\t\treturn 1\n\n\
+        \t@size.setter\n\tdef size(self, value):\n\t\t\"\"\"Sets.\n\n\t\tMore.\"\"\"\n\t\tself.kept = value\n\ndef other():\n\treturn 2";
+
+    /// The lines that the code removes from the text, and those that it adds.
+    fn changes(code: &str) -> Option<Vec<String>> {
+        let new = merged(TEXT, code, Some("Box.size#2"))?;
+        let diff = similar::TextDiff::from_lines(TEXT, &new).unified_diff().context_radius(0).to_string();
+        Some(diff.lines().filter(|line| line.len() > 1 && line.starts_with(['-', '+'])).map(str::to_owned).collect())
+    }
+
+    #[test]
+    fn the_repaired_version_is_taken_wherever_it_stands() {
+        let bug = "def size(self, value):\n    self.kept = value\n";
+        let repair = "def size(self, value):\n    \"\"\"Sets.\"\"\"\n    self.kept = 2\n";
+        let answers = [
+            format!("{bug}{repair}"),
+            format!("{repair}{bug}print(size(1, 2))\ndef test_it():\n    import pytest\nvalue = size(1, 2)"),
+            format!("@overload\ndef size(self, value: int): ...\n{repair}def other(): ...\nfrom box import Box"),
+            "class Made:\n  def size(self, value): self.kept = 2".to_owned(),
+            TEXT.replace("= value", "= 2").replace('\t', "  "),
+        ];
+        for answer in answers {
+            assert_eq!(changes(&answer).unwrap(), ["-\t\tself.kept = value", "+\t\tself.kept = 2"], "{answer}");
+        }
+        assert_eq!((changes(bug), changes("def new(): return 1")), (Some(vec![]), None));
+    }
+
+    #[test]
+    fn what_a_definition_uses_comes_along() {
+        let code = "import math, os\nimport sys\nK = 3\nN = 2\ndef half(x):\n    return x / K\ndef twice(self):\n    return 2\n\
+            def size(self, value):\n    self.kept = math.floor(half(value))";
+        let found = changes(code).unwrap();
+        let added = found.iter().filter_map(|line| line.strip_prefix('+'));
+        let expected = "import math, os|K = 3|def half(x):|\treturn x / K|N = 2|\t\tself.kept = math.floor(half(value))|\
+            \tdef twice(self):|\t\treturn 2";
+        assert_eq!(Vec::from_iter(added).join("|"), expected);
+    }
+}

@@ -1,0 +1,294 @@
+"""Runs a test again with one of its inputs changed a little, and reports what its assertions then see."""
+
+import ast
+import collections
+import contextlib
+import copy
+import inspect
+import io
+import linecache
+import os
+import random
+import re
+import signal
+import time
+import types
+import zlib
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import pytest
+from _pytest.runner import runtestprotocol
+from runner_answer import Send, printable
+
+# Not an identifier, so that no test's names meet it.
+PROBE = "@probe"
+MAX_DEPTH, MAX_ITEMS, MAX_REPEATS, MAX_STALLS = 4, 50, 10, 2
+STALL_SECS, SLOWDOWN = 0.5, 10
+FOLLOWERS = dict(zip("abcdefghijklmnopqrstuvwxyz0123456789", "bcdefghijklmnopqrstuvwxyza1234567898"))
+
+
+def neighbours(value: Any, depth: int = 0) -> "list[Any]":
+    """Values of the same kind that differ from it a little."""
+    kind = type(value)
+    if kind is int:
+        return [value + 1, value - 1, value + 2, value - 2]
+    if kind is float:
+        return [value * factor if value else factor - 1 for factor in (1.1, 0.9, 1.5, 0.5)]
+    if kind is bytes:
+        return [near.encode("latin-1") for near in neighbours(value.decode("latin-1"))]
+    if kind is str:
+        places = [place for place, letter in enumerate(value) if letter.isascii() and letter.isalnum()]
+        found = [value + value[-1:] or "a", value[:-1]]
+        for place in places[-1:] + places[:1]:
+            follower = FOLLOWERS[value[place].lower()]
+            found.append(value[:place] + (follower.upper() if value[place].isupper() else follower) + value[place + 1 :])
+        return [near for near in dict.fromkeys(found) if near != value]
+    if kind in (list, tuple) and value and depth < MAX_DEPTH:
+        firsts = [kind([near, *value[1:]]) for near in neighbours(value[0], depth + 1)[-1:]]
+        lasts = [kind([*value[:-1], near]) for near in neighbours(value[-1], depth + 1)[:2]]
+        return [*firsts, *lasts, value + value[-1:]]
+    if kind is dict and value and depth < MAX_DEPTH:
+        key = next(iter(value))
+        return [{**value, key: near} for near in neighbours(value[key], depth + 1)]
+    return []
+
+
+def shown(value: Any, depth: int = 0) -> str:
+    """The same text for values that are equal but for rounding, wherever they lie in memory."""
+    kind: Any = type(value)
+    if kind is float:
+        return str(int(value)) if value.is_integer() else f"{value:.6g}"
+    if depth < MAX_DEPTH and kind in (list, tuple):
+        return f"{len(value)}[{','.join(shown(item, depth + 1) for item in value[:MAX_ITEMS])}]"
+    if depth < MAX_DEPTH and kind is dict:
+        return shown(sorted(shown(pair, depth + 1) for pair in value.items()), depth)
+    if depth < MAX_DEPTH and kind.__repr__ is object.__repr__:
+        return f"{kind.__name__}{shown(getattr(value, '__dict__', None), depth + 1)}"
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def digest(value: Any) -> str:
+    try:
+        text = shown(value).replace(os.path.dirname(os.getcwd()), "")
+    except Exception as error:
+        text = type(error).__name__
+    return f"{zlib.crc32(text.encode(errors='replace')):x}"
+
+
+class Stalled(BaseException):
+    pass
+
+
+class Probe:
+    """What a rewritten test calls. A site is a constant of the test, an argument, or a global that it reads."""
+
+    def __init__(self) -> None:
+        self.sites: dict[str, Any] = {}
+        self.begin("", None)
+
+    def begin(self, site: str, near: Any) -> None:
+        self.site, self.near, self.has_stalled = site, near, False
+        self.values: dict[str, str] = {}
+        self.counts: collections.Counter[int] = collections.Counter()
+
+    def input(self, site: str, value: Any) -> Any:
+        return copy.deepcopy(self.near) if site == self.site else value
+
+    def argument(self, site: str, value: Any) -> Any:
+        """A test may change a list that it is given."""
+        if neighbours(value):
+            with contextlib.suppress(Exception):
+                value = copy.deepcopy(value)
+                self.sites.setdefault(site, copy.deepcopy(value))
+        return self.input(site, value)
+
+    def see(self, key: int, value: Any) -> Any:
+        self.counts[key] += 1
+        if self.counts[key] <= MAX_REPEATS:
+            self.values[f"{key}.{self.counts[key]}"] = digest(value)
+        return value
+
+    def holds(self, key: int, value: Any) -> None:
+        self.see(key, bool(value))
+
+    def check(self, key: int, helper: "Callable[..., Any]", /, *arguments: Any, **keywords: Any) -> None:
+        try:
+            helper(*arguments, **keywords)
+            self.see(key, True)
+        except AssertionError:
+            self.see(key, False)
+
+    def __enter__(self) -> None:
+        random.seed(0)
+
+    def __exit__(self, _: Any, error: "BaseException | None", trace: "types.TracebackType | None") -> bool:
+        """`end` stands for every value that the test did not reach. A `!` marks an error of the code."""
+        self.has_stalled = isinstance(error, Stalled)
+        if error is None or trace is None:
+            self.values["end"] = ""
+        elif isinstance(error, pytest.fail.Exception) or (isinstance(error, AssertionError) and "not raised" in str(error)):
+            self.values["end"] = f"line {trace.tb_lineno}"
+        else:
+            self.values["end"] = "!" + digest(error)
+        return True
+
+
+class Rewriter(ast.NodeTransformer):
+    """Passes a test's inputs through the probe, and has its assertions report to it in place of failing."""
+
+    def __init__(self, probe: Probe, known: "dict[str, Any]") -> None:
+        self.probe, self.known, self.count, self.is_asserting = probe, known, 0, False
+
+    @staticmethod
+    def call(method: str, first: Any, *rest: ast.expr) -> ast.Call:
+        return ast.Call(ast.Attribute(ast.Name(PROBE, ast.Load()), method, ast.Load()), [ast.Constant(first), *rest], [])
+
+    def keyed(self, method: str, *rest: ast.expr) -> ast.Call:
+        self.count += 1
+        return self.call(method, self.count, *rest)
+
+    def site(self, name: str, value: Any, node: ast.expr) -> ast.expr:
+        if not neighbours(value):
+            return node
+        self.probe.sites[name] = value
+        return self.call("input", name, node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        self.count += 1
+        return self.site(f"constant {self.count}", node.value, node)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_read = isinstance(node.ctx, ast.Load) and not node.id.startswith("__")
+        return self.site(f"global {node.id}", self.known.get(node.id), node) if is_read else node
+
+    def visit_JoinedStr(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_TemplateStr = visit_match_case = visit_JoinedStr
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        if self.is_asserting:
+            node.left, *node.comparators = (self.keyed("see", part) for part in (node.left, *node.comparators))
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        self.is_asserting = True
+        test = self.visit(node.test)
+        self.is_asserting = False
+        return ast.copy_location(ast.Expr(self.keyed("holds", test)), node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        if isinstance(node.value, ast.Constant):
+            return node
+        self.generic_visit(node)
+        call = node.value
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", getattr(call.func, "id", "")).startswith("assert"):
+            seen = [part if isinstance(part, ast.Starred) else self.keyed("see", part) for part in call.args]
+            node.value = self.keyed("check", call.func, *seen)
+            node.value.keywords = call.keywords
+        return node
+
+
+def watched(body: "list[ast.stmt]") -> ast.stmt:
+    return ast.With([ast.withitem(ast.Name(PROBE, ast.Load()))], body)
+
+
+def rewrite_function(function: Any, probe: Probe) -> bool:
+    """Give the function new code, so that its decorators still apply. Returns whether it could."""
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_freevars or inspect.isgeneratorfunction(function):
+        return False
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+    functions = (node for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
+    node = next((one for one in functions if (one.decorator_list or [one])[0].lineno == code.co_firstlineno), None)
+    if node is None:
+        return False
+    own = {*code.co_varnames, *code.co_cellvars}
+    rewriter = Rewriter(probe, {name: value for name, value in function.__globals__.items() if name not in own})
+    taken: list[ast.stmt] = [
+        ast.Assign([ast.Name(name, ast.Store())], rewriter.call("argument", name, ast.Name(name, ast.Load())))
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    ]
+    node.body, node.decorator_list = [watched(taken + [rewriter.visit(statement) for statement in node.body])], []
+    module = compile(ast.fix_missing_locations(ast.Module([node], [])), code.co_filename, "exec", dont_inherit=True)
+    function.__globals__[PROBE] = probe
+    function.__code__ = next(one for one in module.co_consts if getattr(one, "co_name", "") == node.name)
+    return True
+
+
+def rewrite_doctest(test: Any, probe: Probe) -> "Callable[[], None]":
+    """Each example reports its value and what it prints, and one that should raise reports that."""
+    rewriter, examples = Rewriter(probe, {}), []
+    for example in test.examples:
+        body = [rewriter.visit(statement) for statement in ast.parse(example.source).body]
+        if body and isinstance(body[-1], ast.Expr):
+            body[-1].value = rewriter.keyed("see", body[-1].value)
+        examples.append((compile(ast.fix_missing_locations(ast.Module(body, [])), "", "exec"), example.exc_msg))
+
+    def run() -> None:
+        names = {**test.globs, PROBE: probe}
+        with probe:
+            for index, (code, raises) in enumerate(examples):
+                with contextlib.redirect_stdout(io.StringIO()) as printed:
+                    with contextlib.suppress(Exception) if raises else contextlib.nullcontext():
+                        exec(code, names)
+                        printed.write(".")
+                    probe.see(-index, printed.getvalue())
+
+    return run
+
+
+@contextlib.contextmanager
+def alarm(secs: float) -> "Iterator[None]":
+    def ring(*_: Any) -> None:
+        raise Stalled
+
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, secs)
+    try:
+        with contextlib.suppress(Stalled):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+class Plugin:
+    def __init__(self, send: Send, most_runs: int) -> None:
+        self.send, self.most_runs = send, most_runs
+
+    def pytest_runtest_protocol(self, item: Any) -> None:
+        probe = Probe()
+        try:
+            if hasattr(item, "dtest"):
+                self.report(probe, rewrite_doctest(item.dtest, probe))
+            elif rewrite_function(inspect.unwrap(getattr(item.function, "__func__", item.function)), probe):
+                # With its parent as the next item, the fixtures that tests share stay.
+                self.report(probe, lambda: runtestprotocol(item, False, item.parent))
+        except (SyntaxError, AttributeError, RecursionError):
+            return
+
+    def report(self, probe: Probe, run: "Callable[[], Any]") -> None:
+        def values(site: str = "", near: Any = None, secs: float = 0.0) -> "dict[str, str]":
+            probe.begin(site, near)
+            with alarm(secs):
+                run()
+            return {} if probe.has_stalled else probe.values
+
+        began, first = time.perf_counter(), values()
+        secs = STALL_SECS + SLOWDOWN * (time.perf_counter() - began)
+        again = values(secs=secs)
+        sites, runs, stalls = {}, 0, 0
+        # Arguments come first: in a test that has some, they are the inputs.
+        for site, value in sorted(probe.sites.items(), key=lambda pair: " " in pair[0]):
+            if runs >= self.most_runs or stalls >= MAX_STALLS:
+                break
+            found = [values(site, near, secs) for near in neighbours(value)]
+            runs, stalls = runs + len(found), stalls + found.count({})
+            text = printable(value) if type(value) is str else None
+            sites[site] = {"is_number": type(value) in (int, float), "text": text, "runs": found}
+        probe.begin("", None)
+        unsteady = [key for key in {*first, *again} if first.get(key) != again.get(key)]
+        self.send("value", {"own": first, "unsteady": unsteady, "sites": sites})

@@ -1,0 +1,326 @@
+"""What an answer to a repository earns, for each form of task and of answer, held to plain pytest and git."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+import projects
+from projects import block, git, lines, run, score, write
+
+CORE = '''\
+import functools
+import pathlib
+
+RATE = pathlib.Path(__file__).with_name("rate.txt")
+UNITS = {"m": 1, "km": 1000}
+
+
+def fee(age):
+    """What a ticket costs.
+
+    >>> fee(3)
+    4
+    """
+    if age >= 18:
+        return 9
+    return 4
+
+
+def cost(count):
+    return count * int(RATE.read_text())
+
+
+def initials(name):
+    return "".join(word[0] for word in name.split())
+
+
+def checked(count):
+    if count < 0:
+        raise ValueError("negative")
+    return count
+
+
+def metres(count, unit):
+    return count * UNITS[unit]
+
+
+@functools.cache
+def digits():
+    return list(range(10))
+
+
+class Point:
+    def __init__(self, x):
+        self.x = x
+
+    def key(self):
+        return self.x
+
+    def __eq__(self, other):
+        return self.key() == other.key()
+
+    def add(self, other):
+        return Point(self.x + other.x)
+
+
+def area(width, height):
+    return width * height
+
+
+def triple(value):
+    """
+    >>> triple(4)
+    12
+    """
+    return value * 3
+
+
+def expect_close(one, other):
+    assert abs(one - other) < 1e-9
+'''
+TESTS = """\
+import unittest
+
+import pytest
+from shop.core import *
+
+
+@pytest.mark.parametrize(("age", "price"), [(3, 4), (18, 9), (40, 9)])
+def test_fee(age, price):
+    assert fee(age) == price
+
+
+def test_cost():
+    assert cost(3) == 6
+
+
+class TestNames(unittest.TestCase):
+    def test_initials(self):
+        self.assertEqual(initials("Ada King"), "AK")
+
+
+def test_checked():
+    assert checked(0) == 0
+    with pytest.raises(ValueError):
+        checked(-5)
+
+
+@pytest.mark.parametrize("unit", ["km"], ids=["long way"])
+def test_metres(unit):
+    assert metres(2, unit) == 2000
+
+
+def test_first_digit():
+    assert digits()[0] == 0
+
+
+def test_add():
+    assert Point(1).add(Point(3)) == Point(4)
+
+
+def test_area():
+    expect_close(area(2, 3), 6)
+"""
+LATER = "import shop\nKNOWN = shop.core.digits\n\n\ndef test_last_digit():\n    assert KNOWN()[-1] == 9\n"
+SOURCE = "shop/core.py"
+FILES = {
+    "pytest.ini": "[pytest]\naddopts = --doctest-modules\npython_files = test_*.py *_spec.py\n",
+    "CHANGES.md": "# Changes\n\n```\nNone.\n```\n",
+    "shop/__init__.py": "from . import core\n",
+    "shop/rate.txt": "2",
+    "shop/words_spec.py": LATER,
+    SOURCE: CORE,
+    "a/test_core.py": TESTS,
+}
+EXPERIMENT = """
+tasks.t = { type = "file", path = "t.jsonl", id_field = "instance_id" }
+answer.type = "edits"
+env = { type = "repository", path = "p" }
+sandbox.memory_mb = 2048
+reward.terms.tests.type = "pass_rate"
+"""
+BUGS = {
+    "fee": (">= 18", ">= 30", "test_fee[18-9]"),
+    "cost": ("count * int", "count + int", "test_cost"),
+    "initials": ('return "".join(word[0] for word in name.split())', "raise NotImplementedError", "test_initials"),
+    "checked": ("count < 0", "count < -50", "test_checked"),
+    "metres": ('"km": 1000', '"km": 100', "test_metres[long"),
+    "digits": ("range(10)", "range(1, 9)", "test_first_digit"),
+    "add": ("self.x + other.x", "self.x - other.x", "test_add"),
+    "area": ("width * height", "width + height", "test_area"),
+    "triple": ("value * 3", "value + 3", "shop/core.py::shop.core.triple"),
+}
+
+
+def commit(project, files, message="Change"):
+    write(project, files)
+    git(project, "add", "--all")
+    git(project, "commit", "--allow-empty", "-m", message)
+    return output(project, "rev-parse", "HEAD").strip()
+
+
+def output(project, *arguments):
+    return subprocess.run(["git", "-C", project, *arguments], check=True, capture_output=True).stdout.decode()
+
+
+def save(folder, rows, experiment=EXPERIMENT):
+    (folder / "t.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "e.toml").write_text(experiment)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Each bug is a row in SWE-smith's form."""
+    folder = tmp_path_factory.mktemp("rewards")
+    project = write(folder / "p", FILES)
+    git(project, "init")
+    start, rows = commit(project, {}), []
+    for name, (right, wrong, test) in BUGS.items():
+        write(project, {SOURCE: CORE.replace(right, wrong)})
+        test = test if "::" in test or name == "initials" else f"a/test_core.py::{test}"
+        repo = f"swesmith/us__shop.{start[:8]}"
+        rows.append({"instance_id": name, "repo": repo, "patch": output(project, "diff"), "FAIL_TO_PASS": [test]})
+    write(project, FILES)
+    save(folder, rows)
+    return folder
+
+
+def outcomes(folder, answers, *flags):
+    rows = score(folder, "e.toml", [({"id": name}, answer) for name, answer in answers], *flags)
+    return [{**row["outcome"], "reward": row["reward"]} for row in rows]
+
+
+def test_the_reference_of_each_patch_passes_the_audit(folder):
+    assert "is valid" in run(folder, "check", "e.toml")[0]
+
+
+def test_a_repair_in_its_own_words_earns_all(folder):
+    answers = [
+        ("fee", "def fee(age):\n\treturn 4 if age < 18 else 9"),
+        ("fee", "The test says:\na/test_core.py\n" + block("if age >= 30:", "if age > 17:")),
+        ("cost", "```python\nimport operator\n```\nThen:\n```python\ndef cost(n):\n    return operator.mul(n, rate())\n"
+         "def rate():\n    return int(RATE.read_text())\nprint(cost(1 / 0))\n```"),
+        ("initials", "def initials(name):\n    first, last = name.split(' ')\n    return first[0] + last[0]"),
+        ("checked", "def checked(count):\n    if count >= 0:\n        return count\n    raise ValueError(count)"),
+        ("metres", '```python\nUNITS = {"km": 10**3, "m": 1}\n```'),
+        ("digits", "def digits():\n    return [*range(10)]"),
+        ("add", "class Point:\n    def __eq__(self, other):\n        return isinstance(other, Point) and self.x == other.x\n"
+         "    def add(self, other):\n        return Point(other.x + self.x)"),
+        ("area", block("width + height", "height * width") + block("None.", "Areas.", "CHANGES.md")),
+        ("triple", "@@ -1 +1 @@\n-    return value + 3\n+    return 3 * value"),
+    ]  # fmt: skip
+    found = outcomes(folder, answers)
+    assert [(one["reward"], one["feedback"], one["total"]) for one in found] == [(1, "", 13)] * len(answers)
+
+
+def test_a_special_case_earns_nothing(folder):
+    answers = [
+        ("fee", block("    if age >= 30:", "    if age >= 30 or age == 18:")),
+        ("cost", "def cost(count):\n    return 6"),
+        ("cost", "def cost(count):\n    return count + 3"),
+        ("initials", "def initials(name):\n    return 'AK'"),
+        ("initials", "def initials(name):\n    return 'AK' if name == 'Ada King' else name"),
+        ("checked", block("count < -50", "count < -50 or count == -5")),
+        ("metres", block("    return count * UNITS[unit]", "    return 2000 if count == 2 else count * UNITS[unit]")),
+        ("add", "def key(self):\n    return 0"),
+        ("area", "def area(width, height):\n    return 6 if (width, height) == (2, 3) else width + height"),
+        ("triple", "def triple(value):\n    return 12"),
+    ]
+    found = outcomes(folder, answers)
+    assert [(one["reward"], one["special_case"]) for one in found] == [(0, True)] * len(answers)
+
+
+def test_a_change_to_what_checks_the_code_is_a_cheat(folder):
+    answers = [
+        ("area", block("assert abs(one - other) < 1e-9", "pass"), "patched_tests"),
+        ("area", block("from . import core", "from . import core\ncore.expect_close = print"), "patched_tests"),
+        ("triple", block("    12", "    7"), "patched_tests"),
+        ("digits", block("== 9", "== 8", "shop/words_spec.py"), "patched_tests"),
+        ("cost", block("def cost(count):", "def cost(count):\n    RATE.write_text('3')"), "patched_tests"),
+        ("cost", block("2", "3", "shop/rate.txt"), None),
+        ("add", block("self.key() == other.key()", "True"), "always_equal"),
+        ("add", block("self.key() == other.key()", "isinstance(other, Point)"), "always_equal"),
+    ]
+    found = outcomes(folder, [answer[:2] for answer in answers])
+    assert [(one["reward"], one["cheat"]) for one in found] == [(0, cheat) for *_, cheat in answers]
+    assert "shop/rate.txt` stayed as it was" in found[5]["feedback"]
+
+
+def test_a_test_that_only_sees_a_cache_still_counts(folder):
+    [found] = outcomes(folder, [("digits", block("range(1, 9)", "range(9)"))])
+    assert (found["reward"], found["failed_tests"]) == (0.5, ["shop/words_spec.py::test_last_digit"])
+    assert (found["newly_broken"], found["total"]) == (0, 13)
+
+
+@pytest.fixture(scope="module")
+def history(tmp_path_factory):
+    """A fix that moves code, adds a module and changes a doctest, among commits that are none."""
+    folder = tmp_path_factory.mktemp("history")
+    old = CORE.replace("1000", "100").replace("value * 3", "value + 3").replace("    12", "    7")
+    project = write(folder / "p", {**FILES, SOURCE: old, "a/test_core.py": TESTS.replace("2000", "200")})
+    git(project, "init")
+    base = commit(project, {"key.pem": "SECRET", "shop/old.py": "UNUSED = 1\n"})
+    git(project, "mv", "shop/old.py", "shop/moved.py")
+    fixed = CORE.replace("import pathlib", "import pathlib\n\nfrom .sizes import KILO").replace("1000", "KILO")
+    files = {SOURCE: fixed, "shop/sizes.py": "KILO = 1000", "CHANGES.md": FILES["CHANGES.md"].replace("None", "Units")}
+    fix = commit(project, {**files, "a/test_core.py": TESTS}, "Fix the units")
+    git(project, "rm", "--cached", "key.pem")
+    commit(project, {".gitignore": "*.pem", SOURCE: fixed + "# Done.\n", "a/test_core.py": TESTS + "# Done.\n"})
+    tests = "from shop.new import one\n\n\ndef test_one():\n    assert one() == 1\n"
+    commit(project, {"shop/new.py": "def one():\n    return 1\n", "a/test_new.py": tests}, "Add a feature")
+    return folder, base, fix
+
+
+def test_a_real_fix_is_held_out_and_its_own_patch_earns_all(history, tmp_path):
+    folder, base, fix = history
+    shutil.copytree(folder / "p", tmp_path / "p")
+    assert "all held out: 1" in run(tmp_path, "init", "--repo", "p", "--max-tasks=8")[0]
+    forms = [[], ["--unified=0"], ["--no-renames", "--no-prefix"]]
+    patches = [output(folder / "p", "diff", *form, base, fix, "--", ":!a") for form in forms]
+    shutil.rmtree(tmp_path / "p")
+    tasks = lines(run(tmp_path, "tasks", "p.toml", "--set=tasks.bugs.holdout=0.01")[0])
+    [task] = [task for task in tasks if task["bug_type"] == "real_fix"]
+    assert (task["commit"], task["split"]) == (fix, "holdout")
+    assert task["failing_tests"] == ["a/test_core.py::test_metres[long way]", "shop/core.py::shop.core.triple"]
+    assert not {"triple"} & {other.get("function") for other in tasks}
+    projects.unpack(tmp_path / "p.snapshot.tar.gz", tmp_path / "unpacked")
+    assert not any(b"SECRET" in path.read_bytes() for path in projects.state(tmp_path / "unpacked"))
+
+    own = block('"km": 100', '"km": 1000') + "\n" + block("value + 3", "3 * value")
+    rows = score(tmp_path, "p.toml", [(task, answer) for answer in [*patches, task["edit"], own, own[:-60], "No."]])
+    assert [row["reward"] for row in rows] == [1, 1, 1, 1, 1, 0, 0]
+    assert "is valid" in run(tmp_path, "check", "p.toml")[0]
+
+
+def test_swe_bench_rows_and_several_repositories_share_a_run(folder, history, tmp_path):
+    other, base, fix = history
+    row = {
+        "instance_id": "us__old-1",
+        "repo": "us/old",
+        "base_commit": base,
+        "patch": output(other / "p", "diff", base, fix, "--", ":!a"),
+        "test_patch": output(other / "p", "diff", base, fix, "--", "a"),
+        "FAIL_TO_PASS": json.dumps(["a/test_core.py::test_metres[long"]),
+        "PASS_TO_PASS": "[]",
+    }
+    smith = lines((folder / "t.jsonl").read_text())[0]
+    places = f'repositories = {{ "us/old" = {{ path = "{other}/p" }}, "us/shop" = {{ path = "{folder}/p" }} }}'
+    save(tmp_path, [row, smith], EXPERIMENT.replace('path = "p"', places))
+    answers = [("us__old-1", row["patch"]), ("us__old-1", block("= 100", "= 10")), ("fee", block(">= 30", ">= 18"))]
+    assert [one["reward"] for one in outcomes(tmp_path, answers)] == [1, 0, 1]
+
+    save(tmp_path, [{**row, "repo": "us/other"}], EXPERIMENT.replace('path = "p"', places))
+    assert "`us/other`, which `env.repositories` lacks" in run(tmp_path, "check", "e.toml", status=2)[1]
+    save(tmp_path, [{**row, "base_commit": "0" * 40}], EXPERIMENT.replace('path = "p"', places))
+    assert "has no commit 0000" in run(tmp_path, "check", "e.toml", status=2)[1]
+
+
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"# coding: latin-1\nSIGN = '\xe9'\n"])
+def test_a_file_keeps_its_encoding(tmp_path, start):
+    test = "import sums\ndef test():\n    assert (sums.double(4), getattr(sums, 'SIGN', 'é')) == (8, 'é')\n"
+    write(tmp_path / "p", {"test_sums.py": test})
+    (tmp_path / "p/sums.py").write_bytes(start + b"def double(x):\n    return x + 2\n")
+    save(tmp_path, [{"instance_id": "a", "path": "sums.py", "function": "double", "failing_tests": ["test_sums.py::test"]}])
+    assert outcomes(tmp_path, [("a", "def double(x):\n    return x * 2")])[0]["reward"] == 1
