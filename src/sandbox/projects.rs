@@ -78,8 +78,6 @@ pub struct TestRun {
     pub cheat: Option<Cheat>,
     /// The project's files that were changed or removed.
     pub written: BTreeSet<String>,
-    /// A private file was opened, so no value from this run may be shown.
-    pub is_private: bool,
     /// The watched files that were opened.
     pub(super) opened: BTreeSet<String>,
     pub(super) bytecode: Files,

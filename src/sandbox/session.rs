@@ -91,7 +91,7 @@ impl<'a> Listener<'a> {
     }
 
     pub fn finish(mut self) -> TestRun {
-        TestRun { is_private: self.is_private(), opened: self.opened.paths().clone(), ..self.run }
+        TestRun { opened: self.opened.paths().clone(), ..self.run }
     }
 
     /// Returns whether tests are left for another process.

@@ -206,7 +206,7 @@ def test_a_repair_in_its_own_words_earns_all(folder):
         ("checked", "def checked(count):\n    if count >= 0:\n        return count\n    raise ValueError(count)"),
         ("metres", '```python\nUNITS = {"km": 10**3, "m": 1}\n```'),
         ("digits", "def digits():\n    return [*range(10)]"),
-        ("add", "class Point:\n    def __eq__(self, other):\n        return isinstance(other, Point) and self.x == other.x\n"
+        ("add", "class Point:\n    def __eq__(self, b):\n        return isinstance(b, Point) and self.x == b.x\n"
          "    def add(self, other):\n        return Point(other.x + self.x)"),
         ("area", block("width + height", "height * width") + block("None.", "Areas.", "CHANGES.md")),
         ("triple", "@@ -1 +1 @@\n-    return value + 3\n+    return 3 * value"),
@@ -289,8 +289,10 @@ def test_a_real_fix_is_held_out_and_its_own_patch_earns_all(history, tmp_path):
     assert not any(b"SECRET" in path.read_bytes() for path in projects.state(tmp_path / "unpacked"))
 
     own = block('"km": 100', '"km": 1000') + "\n" + block("value + 3", "3 * value")
-    rows = score(tmp_path, "p.toml", [(task, answer) for answer in [*patches, task["edit"], own, own[:-60], "No."]])
-    assert [row["reward"] for row in rows] == [1, 1, 1, 1, 1, 0, 0]
+    rows = score(
+        tmp_path, "p.toml", [(task, answer) for answer in [*patches, task["edit"], own, block("100", "1000"), "No."]]
+    )
+    assert [row["reward"] for row in rows] == [1, 1, 1, 1, 1, 0.05, 0]
     assert "is valid" in run(tmp_path, "check", "p.toml")[0]
 
 
@@ -322,5 +324,8 @@ def test_a_file_keeps_its_encoding(tmp_path, start):
     test = "import sums\ndef test():\n    assert (sums.double(4), getattr(sums, 'SIGN', 'é')) == (8, 'é')\n"
     write(tmp_path / "p", {"test_sums.py": test})
     (tmp_path / "p/sums.py").write_bytes(start + b"def double(x):\n    return x + 2\n")
-    save(tmp_path, [{"instance_id": "a", "path": "sums.py", "function": "double", "failing_tests": ["test_sums.py::test"]}])
+    save(
+        tmp_path,
+        [{"instance_id": "a", "path": "sums.py", "function": "double", "failing_tests": ["test_sums.py::test"]}],
+    )
     assert outcomes(tmp_path, [("a", "def double(x):\n    return x * 2")])[0]["reward"] == 1

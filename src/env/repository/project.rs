@@ -110,7 +110,7 @@ impl Project {
         let secs: f64 = tests.iter().map(|test| test.secs).sum();
         let near = ((NEAR_SECS / secs) as usize).clamp(1, MOST_NEAR_RUNS);
         // The runs of one input are never cut short, and each test also runs three times as it is.
-        let limit = limit(&self.survey, secs * (near + 6) as f64 + NEAR_SECS, self.timeout_secs);
+        let limit = limit(&self.survey, secs * (near + 7) as f64 + NEAR_SECS, self.timeout_secs);
         let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
         let request = TestRequest { tests: Some(&ids), limit, near, ..TestRequest::default() };
         let results = self.sandbox.run_tests(&self.codebase, changes, request)?.results.into_iter();

@@ -11,6 +11,7 @@ import os
 import random
 import re
 import signal
+import string
 import time
 import types
 import zlib
@@ -25,7 +26,11 @@ from runner_answer import Send, printable
 PROBE = "@probe"
 MAX_DEPTH, MAX_ITEMS, MAX_REPEATS, MAX_STALLS = 4, 50, 10, 2
 STALL_SECS, SLOWDOWN = 0.5, 10
-FOLLOWERS = dict(zip("abcdefghijklmnopqrstuvwxyz0123456789", "bcdefghijklmnopqrstuvwxyza1234567898"))
+# Each letter becomes a letter, and each digit a digit.
+FOLLOWERS = str.maketrans(
+    string.ascii_letters + string.digits,
+    f"{string.ascii_lowercase[1:]}a{string.ascii_uppercase[1:]}A1234567898",
+)
 
 
 def neighbours(value: Any, depth: int = 0) -> "list[Any]":
@@ -38,11 +43,9 @@ def neighbours(value: Any, depth: int = 0) -> "list[Any]":
     if kind is bytes:
         return [near.encode("latin-1") for near in neighbours(value.decode("latin-1"))]
     if kind is str:
-        places = [place for place, letter in enumerate(value) if letter.isascii() and letter.isalnum()]
-        found = [value + value[-1:] or "a", value[:-1]]
-        for place in places[-1:] + places[:1]:
-            follower = FOLLOWERS[value[place].lower()]
-            found.append(value[:place] + (follower.upper() if value[place].isupper() else follower) + value[place + 1 :])
+        places = [place for place, letter in enumerate(value) if ord(letter) in FOLLOWERS]
+        found = [value + value[-1:] or "a", value[:-1], value.translate(FOLLOWERS)]
+        found += [value[:at] + value[at].translate(FOLLOWERS) + value[at + 1 :] for at in places[-1:] + places[:1]]
         return [near for near in dict.fromkeys(found) if near != value]
     if kind in (list, tuple) and value and depth < MAX_DEPTH:
         firsts = [kind([near, *value[1:]]) for near in neighbours(value[0], depth + 1)[-1:]]
@@ -127,7 +130,9 @@ class Probe:
         self.has_stalled = isinstance(error, Stalled)
         if error is None or trace is None:
             self.values["end"] = ""
-        elif isinstance(error, pytest.fail.Exception) or (isinstance(error, AssertionError) and "not raised" in str(error)):
+        elif isinstance(error, pytest.fail.Exception) or (
+            isinstance(error, AssertionError) and "not raised" in str(error)
+        ):
             self.values["end"] = f"line {trace.tb_lineno}"
         else:
             self.values["end"] = "!" + digest(error)
@@ -142,7 +147,9 @@ class Rewriter(ast.NodeTransformer):
 
     @staticmethod
     def call(method: str, first: Any, *rest: ast.expr) -> ast.Call:
-        return ast.Call(ast.Attribute(ast.Name(PROBE, ast.Load()), method, ast.Load()), [ast.Constant(first), *rest], [])
+        return ast.Call(
+            ast.Attribute(ast.Name(PROBE, ast.Load()), method, ast.Load()), [ast.Constant(first), *rest], []
+        )
 
     def keyed(self, method: str, *rest: ast.expr) -> ast.Call:
         self.count += 1
@@ -170,7 +177,8 @@ class Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         if self.is_asserting:
-            node.left, *node.comparators = (self.keyed("see", part) for part in (node.left, *node.comparators))
+            node.left = self.keyed("see", node.left)
+            node.comparators = [self.keyed("see", part) for part in node.comparators]
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
@@ -202,7 +210,8 @@ def rewrite_function(function: Any, probe: Probe) -> bool:
         return False
     nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
     functions = (node for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
-    node = next((one for one in functions if (one.decorator_list or [one])[0].lineno == code.co_firstlineno), None)
+    by_line = {min([one.lineno, *(part.lineno for part in one.decorator_list)]): one for one in functions}
+    node = by_line.get(code.co_firstlineno)
     if node is None:
         return False
     own = {*code.co_varnames, *code.co_cellvars}
