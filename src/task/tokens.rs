@@ -67,6 +67,7 @@ pub fn each_line<'a>(lines: &[&'a str], mut read: impl FnMut(&[&'a str])) {
                 }
                 ")" => kept.extend(are_calls.pop().unwrap_or(true).then_some(token)),
                 "elif" => kept.extend(["else", ":", "if"]),
+                "]" if kept.ends_with(&[":", ":"]) => *kept.last_mut().expect("a colon") = token,
                 ";" | "\\" => {}
                 _ => {
                     kept.pop_if(|prefix| *prefix == "r" && before == "r" && quoted(token).is_some());
@@ -111,6 +112,7 @@ mod tests {
             ("return(n % 11 == 0);", "return n%11 == 0  # it's even"),
             (r#"f(r"\d#", 'it\'s')"#, "f(\n  '\\\\d#',\n  \"it's\",\n)"),
             ("else:\n  if (a): (b, c) = sum((x for x in a))", "elif a:\n  b, c = \\\n sum(x for x in a)"),
+            ("a[k::]", "a[k:]"),
             ("int a = 1; // one", "int a = 1;"),
         ] {
             assert_eq!(hash(one), hash(other), "{one}");

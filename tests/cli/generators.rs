@@ -22,9 +22,10 @@ const TESTS: &str = "env = { type = 'python_tests', function = 'f', cases = '{{ 
 #[test]
 fn mutate_makes_distinct_failing_bugs_from_the_seed() {
     let project = Project::new();
-    let code = "def f(items, n):\n    unused = 1 + 1\n    return sum(x * 2 for x in items if not x < n) + 1";
+    let code =
+        |id| format!("def f(items, n):\n    unused = 1 + {id}\n    return sum(x * 2 for x in items if not x < n) + 1");
     let cases = json!([{"input": [[1, 2, 3], 2], "expected_output": 11}]);
-    project.write_rows("rows.jsonl", (0..4).map(|id| json!({"id": id, "original_code": code, "cases": cases})));
+    project.write_rows("rows.jsonl", (0..4).map(|id| json!({"id": id, "original_code": code(id), "cases": cases})));
     project.write(
         "c.toml",
         format!("{TESTS}tasks.bugs = {{ type = 'mutate', path = 'rows.jsonl', variants = 5, holdout = 0.5 }}"),
