@@ -314,7 +314,9 @@ pub fn explain_json(error: &serde_json::Error, text: &str) -> String {
     let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
     let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
     match ["NaN", "Infinity"].into_iter().find(|name| rest.starts_with(name)) {
-        Some(name) => format!("it has {name}, where JSON takes null"),
+        Some(name) => {
+            format!("it has {name}, where JSON takes null. Test cases may hold it if they are JSON in a text")
+        }
         None => error.to_string(),
     }
 }

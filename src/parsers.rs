@@ -23,7 +23,7 @@ pub const PARSERS: [Parser; 5] = [
     Parser {
         name: "fences",
         holds: crate::answer::properties::fences_hold,
-        words: "\n¦\n¦\r\n¦\r¦ ¦  ¦\t¦`¦```¦````¦python¦```py\n¦x = 1¦é¦\u{a0}",
+        words: "\n¦\n¦\r\n¦\r¦ ¦  ¦\t¦`¦```¦````¦python¦```py\n¦x = 1¦é¦\u{a0}¦\"\"\"¦'¦# ¦<answer>¦def f():",
     },
     Parser {
         name: "overrides",

@@ -54,7 +54,7 @@ fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
     blocks.sort_by_key(|block| block.is_closed);
     let mut files = indexmap::IndexMap::<_, Vec<String>>::new();
     for block in blocks {
-        let lines = [block.body.lines().next(), text[..block.start].trim_end().lines().next_back()];
+        let lines = [block.body.lines().next(), text[..block.place.start].trim_end().lines().next_back()];
         let name = lines.into_iter().flatten().find_map(name_on);
         files.entry(name).or_default().push(block.body);
     }

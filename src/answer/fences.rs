@@ -1,35 +1,17 @@
 //! Finds code between Markdown fences. Unlike in CommonMark, a fence counts whatever shares its line.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
-use regex::Regex;
-
+use super::literals::{Literals, Syntax};
+use super::opening::{ALIASES, Opening};
+use super::tags;
 use crate::config::WhichBlock;
 
-/// The tags that name one language. Any other language has only its own name.
-const ALIASES: [&[&str]; 10] = [
-    &["python", "python3", "py", "py3"],
-    &["cpp", "c++", "cxx", "cc"],
-    &["javascript", "js", "node", "mjs"],
-    &["typescript", "ts"],
-    &["sql", "sqlite", "mysql", "postgresql", "postgres"],
-    &["bash", "sh", "shell"],
-    &["rust", "rs"],
-    &["go", "golang"],
-    &["csharp", "c#", "cs"],
-    &["diff", "patch"],
-];
-
-/// A fence that is indented further than this beyond its opening one may be a part of the code, as in a docstring.
-const MAX_EXTRA_INDENT: usize = 3;
-
 pub struct Block {
-    tag: String,
+    pub tag: String,
     pub body: String,
-    /// Where its opening fence is.
-    pub start: usize,
-    end: usize,
+    /// With its fences.
+    pub place: Range<usize>,
     pub is_closed: bool,
 }
 
@@ -51,32 +33,14 @@ impl Wanted {
         Self { language: language.unwrap_or("python").to_owned(), which }
     }
 
-    /// The block fenced as the language, else any block, else the whole text; and whether a fence closed it.
-    pub fn code_in(&self, text: &str) -> (String, bool) {
-        let mut blocks = without_examples(text, blocks(text));
-        if let Some(first) = blocks.first_mut().filter(|first| self.ends_the_prompts_block(text, first)) {
-            first.body = text[..first.start].to_owned();
-            first.tag = self.language.trim().to_lowercase();
-        }
-        let block = pick(&blocks, self.which, |block| block.is_in(&self.language));
-        let block = block.or_else(|| pick(&blocks, self.which, |_| true)).or(blocks.first());
-        block.map_or_else(|| (trimmed(text), false), |block| (trimmed(&block.body), block.is_closed))
-    }
-
-    /// A prompt that opens the block leaves the model to write only the closing fence.
-    fn ends_the_prompts_block(&self, text: &str, first: &Block) -> bool {
-        let before = text[..first.start].trim_end();
-        let may_be_closing = match first.body.trim() {
-            "" => !first.is_in(&self.language),
-            _ => first.tag.is_empty() && !before.ends_with([':', '.', '!', '*', '>']),
-        };
-        may_be_closing && !first.is_closed && !before.is_empty()
+    pub fn is_python(&self) -> bool {
+        ALIASES[0].contains(&&*self.language.trim().to_lowercase())
     }
 
     /// The code, if a data set keeps it in a block. Code that only mentions a fence, in a text or a comment, has none.
     pub fn stored_in(&self, text: &str) -> Option<String> {
         let first = blocks(text).into_iter().next()?;
-        let before = &text[..first.start];
+        let before = &text[..first.place.start];
         let count = |mark: &str| before.matches(mark).count();
         let is_quoted = count("\"\"\"") % 2 == 1 || count("'''") % 2 == 1 || count("/*") > count("*/");
         let line = before.rsplit('\n').next().unwrap_or_default().trim_start();
@@ -86,23 +50,14 @@ impl Wanted {
     }
 }
 
-/// Code that has no fence of its own may have fenced examples in its docstrings.
-fn without_examples(text: &str, mut blocks: Vec<Block>) -> Vec<Block> {
-    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-        [
-            r#"(?s)""".*?"""|'{3}.*?'{3}"#,
-            r"(?m)^[ \t]*(?:(?:async +)?def +\w+\(|class +\w+[(:]|(?:from +[\w.]+ +)?import +\w)",
-        ]
-        .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
-    });
-    let [strings, statements] =
-        PATTERNS.each_ref().map(|pattern| Vec::from_iter(pattern.find_iter(text).map(|found| found.range())));
-    let is_quoted = |start: usize, end: usize| strings.iter().any(|string| string.start < start && end < string.end);
-    let is_fenced = |at: usize| blocks.iter().any(|block| (block.start..block.end).contains(&at));
-    if statements.iter().any(|statement| !is_quoted(statement.start, statement.end) && !is_fenced(statement.start)) {
-        blocks.retain(|block| !is_quoted(block.start, block.end));
-    }
-    blocks
+/// Code between two fences inside a sentence.
+pub fn span(text: &str) -> Option<Block> {
+    text.split_inclusive('\n').find_map(|line| {
+        let opening = Opening::before_code(line)?;
+        let closing = opening.closing_in(&line[opening.end..]);
+        let body = line[opening.end..][..closing.start].to_owned();
+        Some(Block { tag: opening.tag, body, place: 0..text.len(), is_closed: !closing.is_empty() })
+    })
 }
 
 /// A blank block is passed over. One that is cut off is the last one only if no other is closed.
@@ -121,103 +76,41 @@ pub fn fenced(tag: &str, text: &str) -> String {
 }
 
 pub fn blocks(text: &str) -> Vec<Block> {
+    find_blocks(text, false)
+}
+
+/// Code that has no fence of its own may have fences in its strings, such as the examples in a docstring.
+pub fn blocks_outside_strings(text: &str) -> Vec<Block> {
+    find_blocks(text, true)
+}
+
+fn find_blocks(text: &str, skips_strings: bool) -> Vec<Block> {
     let mut blocks = Vec::new();
     let mut position = 0;
+    // The text since the last block, and where that starts.
+    let mut gap = (Literals::new(Syntax::Python, text), 0);
     while let Some(line) = text[position..].split_inclusive('\n').next() {
         let line_start = position;
         position += line.len();
         let Some(opening) = Opening::on(line) else { continue };
+        if skips_strings && gap.0.holds(line_start - gap.1) == Some(true) {
+            continue;
+        }
+        position = line_start + opening.end;
         let rest = &text[position..];
         let closing = opening.closing_in(rest);
-        let body = opening.code_of(&rest[..closing.start]);
+        let inner = &rest[..closing.start];
+        let body = opening.code_of(if closing.is_empty() { tags::before_closing(inner) } else { inner });
         position += closing.end;
+        gap = (Literals::new(Syntax::Python, &text[position..]), position);
         let is_closed = !closing.is_empty();
         // Prose may mention a fence just before a real one opens.
         let is_interrupted = !is_closed && position < text.len();
         if !(is_interrupted && (opening.column > opening.margin.len() || body.trim().is_empty())) {
-            blocks.push(Block { tag: opening.tag, body, start: line_start + opening.column, end: position, is_closed });
+            blocks.push(Block { tag: opening.tag, body, place: line_start + opening.column..position, is_closed });
         }
     }
     blocks
-}
-
-struct Opening<'a> {
-    /// The indent, and the marks of a list or a quotation, which the block's lines repeat.
-    margin: &'a str,
-    column: usize,
-    fence: &'a str,
-    tag: String,
-}
-
-impl<'a> Opening<'a> {
-    /// A fence starts its line, or else ends it with at most a tag.
-    fn on(line: &'a str) -> Option<Self> {
-        static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-            [
-                r"^([ \t>]*(?:(?:[-*+]|[0-9]+[.)])[ \t]+)?)(`{3,}|~{3,})[ \t]*([\w+#-]*)[^`]*$",
-                r"^([ \t]*)(?:`{0,2}[^`])+(`{3,})([\w+#-]*)(?:\s*|\s*</[^`]*)$",
-            ]
-            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
-        });
-        let found = PATTERNS.iter().find_map(|pattern| pattern.captures(line))?;
-        let (_, [margin, fence, tag]) = found.extract();
-        // Python underlines a traceback's lines with `~~~^^^`.
-        if fence.starts_with('~') && line.contains('^') {
-            return None;
-        }
-        Some(Self { margin, column: found.get(2)?.start(), fence, tag: tag.to_lowercase() })
-    }
-
-    fn without_margin<'line>(&self, line: &'line str) -> &'line str {
-        let repeats = |(ours, theirs): &(u8, u8)| matches!((ours, theirs), (b'>', b'>') | (_, b' ') | (b'\t', b'\t'));
-        &line[self.margin.bytes().zip(line.bytes()).take_while(repeats).count()..]
-    }
-
-    /// No line loses more of the margin than the first has, since code may start to the left of its fence.
-    fn code_of(&self, body: &str) -> String {
-        let lines = || body.split_inclusive('\n');
-        let width = |line: &str| line.len() - self.without_margin(line).len();
-        let first = lines().find(|line| !self.without_margin(line).trim().is_empty());
-        let most = first.map_or(usize::MAX, width);
-        lines().map(|line| &line[width(line).min(most)..]).collect()
-    }
-
-    /// Where the closing fence is in the text after this line. If the block has none, the empty range at its end.
-    fn closing_in(&self, text: &str) -> Range<usize> {
-        // These close the block only if no fence at the start of a line does.
-        let (mut after_code, mut indented) = (None, None);
-        let mut end = 0;
-        for line in text.split_inclusive('\n') {
-            let start = end;
-            end += line.len();
-            let Some(fence) = self.fence_in(line) else { continue };
-            let before = self.without_margin(&line[..fence.start]);
-            let place = start + fence.start..start + fence.end;
-            if !before.trim().is_empty() {
-                after_code.get_or_insert(place);
-            } else if before.replace('\t', "    ").len() > MAX_EXTRA_INDENT {
-                indented = Some(place);
-            } else {
-                let word = line[fence.end..].trim().to_lowercase();
-                let may_open = !word.is_empty() && text[end..].contains(self.fence);
-                let is_language = word == self.tag || ALIASES.iter().any(|tags| tags.contains(&&*word));
-                return match after_code.or(indented) {
-                    Some(earlier) if may_open && (is_language || word.chars().all(char::is_alphanumeric)) => earlier,
-                    None if may_open && is_language => start..start,
-                    _ => place,
-                };
-            }
-        }
-        after_code.or(indented).unwrap_or(end..end)
-    }
-
-    /// The first fence that is long enough and outside quotation marks.
-    fn fence_in(&self, line: &str) -> Option<Range<usize>> {
-        static TOKEN: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r#""[^"]*"|'[^']*'|`{3,}|[~^]{3,}"#).expect("a valid pattern"));
-        let is_fence = |token: &str| token.starts_with(self.fence) && !token.contains('^');
-        TOKEN.find_iter(line).find(|token| is_fence(token.as_str())).map(|token| token.range())
-    }
 }
 
 /// Drops blank lines at both ends, and the one space that a tokenizer puts before a first word. An indent stays.
@@ -249,6 +142,76 @@ mod tests {
         for text in ["x = 1\n```</answer>", "x = 1```</answer>", "x = 1\n```Done"] {
             assert_eq!(code_in(text, "python"), ("x = 1".into(), false), "{text}");
         }
+    }
+
+    #[test]
+    fn tags_hold_the_code_where_no_fence_closes_it() {
+        for code in
+            ["x = 1", "def f(s):\n    return s.split('<answer>')[1].split(\"</answer>\")", "s = '''\n</answer>\n'''"]
+        {
+            for (before, after) in [
+                ("<answer>", "</answer>"),
+                ("<reasoning>It's wrong.</reasoning><answer>\n", "\n</answer>\nThat's all."),
+                ("I use <answer> and </answer>, so: <answer> ", "</answer>"),
+                ("<response>\n<answer>\n", "\n</answer>\n</response>"),
+                ("<answer>\n", ""),
+                ("", "\n</answer>"),
+                ("<answer>\n```python\n", "\n</answer>"),
+                ("<response>```\n", "</response>\nDone."),
+            ] {
+                assert_eq!(
+                    code_in(&format!("{before}{code}{after}"), "python"),
+                    (code.into(), false),
+                    "{before}{code}"
+                );
+            }
+            assert_eq!(code_in(code, "python").0, code);
+            assert_eq!(code_in(&format!("```python\n<answer>\n{code}\n</answer>\n```"), "python").0, code);
+        }
+        assert_eq!(
+            code_in("Was:\n```python\nbug\n```\n<answer>\ndef f(): pass\n</answer>", "python").0,
+            "def f(): pass"
+        );
+        assert_eq!(code_in("```python\nx = 1\n```\n<answer>See above.</answer>", "python").0, "x = 1");
+    }
+
+    #[test]
+    fn code_may_start_on_the_fences_line() {
+        for code in ["def f(x):\n    return x", "import os\nx = 1", "a, b = 1, 2", "print(1)", "@cache\ndef f(): pass"]
+        {
+            for before in ["```python ", "``` ", "```", "Fixed: ```py ", "<answer>```python "] {
+                for after in ["\n```", "```", "```\nOutput:\n```\n1\n```"] {
+                    let text = format!("{before}{code}{after}");
+                    if !(before.starts_with("Fixed") && after.contains("Output") && !code.contains('\n')) {
+                        assert_eq!(code_in(&text, "python"), (code.into(), true), "{text}");
+                    }
+                }
+            }
+        }
+        for info in [" title=\"a.py\"", ":a.py", " a.py", " {.numbered}", " linenums=\"1\"", " 3", " (fixed)"] {
+            assert_eq!(code_in(&format!("```python{info}\nx\n```"), "python").0, "x", "{info}");
+        }
+        assert_eq!(code_in("Change ```python x = 0``` to:\n```python\nx = 1\n```", "python").0, "x = 1");
+        assert_eq!(code_in("```cpp #include <x>\nint y;\n```", "cpp").0, "#include <x>\nint y;");
+    }
+
+    #[test]
+    fn a_fence_in_a_string_is_a_part_of_the_code() {
+        for inner in ["```", "```python\nx\n```", "It's\n```\n```\n```"] {
+            for code in [
+                format!("s = \"\"\"\n{inner}\n\"\"\"\nprint(s)"),
+                format!("def f():\n    return r'''\n{inner}\n''' # it's"),
+            ] {
+                assert_eq!(code_in(&code, "python"), (code.clone(), false));
+                for after in ["", "\nUse:\n```python\n\"\"\"y\"\"\"\n```"] {
+                    assert_eq!(code_in(&format!("```python\n{code}\n```{after}"), "python"), (code.clone(), true));
+                }
+            }
+            let code = format!("auto s = R\"(\n{inner}\n)\";");
+            assert_eq!(code_in(&format!("```cpp\n{code}\n```"), "cpp"), (code, true));
+        }
+        let after_a_draft = "```python\n\"\"\"cut\n```\nNo:\n```python\n\"\"\"x\"\"\"\n```";
+        assert_eq!(Wanted::new(None, WhichBlock::Last).code_in(after_a_draft).0, "\"\"\"x\"\"\"");
     }
 
     #[test]

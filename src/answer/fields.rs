@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::fences::{self, Wanted};
-use super::{Answer, Details};
+use super::{Answer, Details, tags};
 use crate::config::{Field, Origins};
 use crate::error::Refusal;
 
@@ -39,7 +39,7 @@ impl Form {
     /// A field runs until the next label. Of two with one label, the first counts.
     pub fn parse(&self, text: &str) -> Answer {
         let mut sections: Vec<(&String, String)> = Vec::new();
-        for line in text.trim_start().split_inclusive('\n') {
+        for line in tags::unwrapped(text).trim_start().split_inclusive('\n') {
             let labelled = line.split_once(':').and_then(|(label, rest)| {
                 Some((self.fields.keys().find(|name| name.to_lowercase() == label.trim_end().to_lowercase())?, rest))
             });

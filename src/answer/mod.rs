@@ -1,11 +1,15 @@
 //! Finds the answer in a completion.
 
+mod choice;
 mod diff;
 mod edits;
 mod fences;
 mod fields;
+mod literals;
+mod opening;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+mod tags;
 
 use std::collections::BTreeMap;
 
@@ -97,7 +101,7 @@ impl Parser {
         let answer = match self {
             Self::Text => plain(fences::trimmed(text), true),
             Self::CodeBlock(wanted) => {
-                let (code, is_closed) = wanted.code_in(text);
+                let (code, is_closed) = wanted.code_beside(text, &choice::shown_in(task));
                 plain(code, is_closed)
             }
             Self::Fields(form) => form.parse(text),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::fences::Wanted;
 use super::fields::Form;
-use super::{Details, diff, fences};
+use super::{Details, diff, fences, tags};
 use crate::config::{Field, Origins, WhichBlock};
 use crate::template::unified_diff;
 
@@ -34,8 +34,9 @@ pub fn fences_hold(input: &[u8]) {
     for wanted in [WhichBlock::First, WhichBlock::Last].map(|which| Wanted::new(None, which)) {
         let (code, _) = wanted.code_in(&text);
         assert!(code.split_whitespace().all(|word| text.contains(word)), "{code:?} is made up");
+        let text = text.replace('\u{feff}', "");
         let reply = format!("Here it is:\n{}\nDone.", fences::fenced("python", &text));
-        assert_eq!(wanted.code_in(&reply), (fences::trimmed(&text), true));
+        assert_eq!(wanted.code_in(&reply), (fences::trimmed(tags::unwrapped(&text)), true));
     }
 }
 

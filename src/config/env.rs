@@ -156,7 +156,8 @@ pub struct StdioTests {
     pub hidden_cases: Option<String>,
     /// The code before repair: a template over `task`. It adds `newly_broken` and `unchanged` to the outcome.
     pub baseline: Option<String>,
-    /// How far a printed number may be from an expected fraction, absolutely or relatively. By default tokens must be equal.
+    /// How far a printed number may be from an expected fraction, absolutely or relatively. By default that is 1e-6
+    /// if the fraction has five places or more. At 0, tokens must be equal as texts.
     #[schemars(range(min = 0))]
     pub tolerance: Option<f64>,
     /// `file.py:name`. It is called as `name(input, output, expected)` and returns whether the output is right.
@@ -307,6 +308,7 @@ pub enum Transport {
 #[schemars(deny_unknown_fields)]
 pub struct Sandbox {
     /// CPU time, plus time spent asleep or blocked, for all of one completion's cases. Results from before the timeout count.
+    /// In `stdio`, it is for each case.
     #[schemars(extend("exclusiveMinimum" = 0), range(max = 86400))]
     pub timeout_secs: f64,
     /// The same for one case, one test, or one call from a grader. A case or a test that takes longer fails, and the

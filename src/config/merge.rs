@@ -28,6 +28,12 @@ impl Merged {
                 validate::check_unset(key, &self.table()).map_err(|problem| problem.at(place))?;
             }
         }
+        // Limits that were set for another environment go with it.
+        let environment = layer.table.get("env").and_then(|env| env.get("type")?.as_str());
+        if environment.is_some_and(|name| ["command", "openenv"].iter().any(|other| name.eq_ignore_ascii_case(other))) {
+            self.remove("sandbox.timeout_secs");
+            self.remove("sandbox.case_timeout_secs");
+        }
         let tree = self.index("", &cells::nested_table(layer)?);
         let figment = Figment::from(Serialized::defaults(&self.tree)).merge(Serialized::defaults(tree));
         self.tree = figment.extract().map_err(|error| refusal(format!("cannot merge the settings: {error}")))?;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::case_text::{cases_of, with_floats};
 use crate::data::Data;
 use crate::error::Refusal;
 use crate::sandbox::{Callee, Execution, Failure, Sandbox, Submission};
@@ -49,15 +50,6 @@ pub fn call_in_words(function: &str, arguments: &[Data]) -> String {
     format!("{function}({})", Vec::from_iter(arguments.iter().map(Data::repr)).join(", "))
 }
 
-/// The template's value, which may be JSON in a text.
-pub fn parsed(template: &Template, task: &Task, parse: fn(&str) -> serde_json::Result<Data>) -> Result<Data, Refusal> {
-    match template.data(&task.scope())? {
-        Data::Text(json) => parse(&json)
-            .map_err(|error| template.refuse(&task.scope(), format!("it gives text that is not JSON: {error}"))),
-        data => Ok(data),
-    }
-}
-
 impl Cases {
     pub fn check(&self, task: &Task) -> Result<(), Refusal> {
         function_name(&self.function, task).and_then(|_| self.of(task)).map(drop)
@@ -65,10 +57,10 @@ impl Cases {
 
     pub fn run(&self, sandbox: &Sandbox, task: &Task, submission: Submission) -> Result<Execution> {
         let (function, (inputs, expected)) = (function_name(&self.function, task)?, self.of(task)?);
-        let mut execution = sandbox.call(submission, Callee::Function { function: &function }, &inputs)?;
+        let mut execution = sandbox.call(submission, Callee::Cases { function: &function }, &inputs)?;
         for ((arguments, expected), result) in inputs.iter().zip(expected).zip(&mut execution.results) {
-            let call = || call_in_words(&function, arguments);
-            let wrong = |what: String| Err(Failure::mismatch(format!("{} {what}", call())));
+            let call = || with_floats(call_in_words(&function, arguments));
+            let wrong = |what: String| Err(Failure::mismatch(with_floats(format!("{} {what}", call()))));
             *result = match (expected, &*result) {
                 (Ok(expected), Ok(value)) if expected.accepts(value) => continue,
                 (Err(kind), Err(failure)) if failure.raised.contains(&kind) => Ok(Data::Null),
@@ -84,7 +76,7 @@ impl Cases {
 
     fn of(&self, task: &Task) -> Result<(Vec<Vec<Data>>, Vec<Expected>), Refusal> {
         let refuse = |problem: String| self.cases.refuse(&task.scope(), problem);
-        let listed = match parsed(&self.cases, task, Data::parse)? {
+        let listed = match cases_of(&self.cases, task)? {
             Data::List(listed) if !listed.is_empty() => listed,
             _ => return Err(refuse("it must be a list with at least one { input, expected_output }".into())),
         };

@@ -10,11 +10,12 @@ use crate::data::{Data, Fields, excerpt};
 use crate::env::Outcome;
 use crate::error::{Interrupted, Outage};
 use crate::services::process::{TimedOut, run_with};
+use crate::system::secrets::hide_known;
 
 /// The outcome is the last line that the program prints, or all of its output.
 pub fn run(program: &Program, turn: Turn) -> Result<Outcome> {
     let printed = match turn.blame(|turn| start(program, turn), |error| error.is::<TimedOut>()) {
-        Ok(Ok(printed)) => printed,
+        Ok(Ok(printed)) => hide_known(&printed),
         Ok(Err(error)) => return Ok(grader::failed(format!("{error:#}"), true)),
         Err(error) if error.is::<Interrupted>() => return Err(error),
         Err(error) => return Err(Outage(format!("`env.command` failed: {error:#}")).into()),

@@ -4,46 +4,23 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::case_text::{NOT_FINITE_KEY, parse};
 use crate::data::{Data, Fields};
 
 const FORMS: &str = "it must be a list with at least one { input, output }, or a table of `inputs` and `outputs`";
 /// LiveCodeBench's and Open-R1's marks of a case that calls a function.
 const CALL_MARKS: [(&str, &str); 2] = [("testtype", "functional"), ("type", "function_call")];
 
-/// JSON lacks these floats, so each is held as a table with only this key, which `runner_contest.py` knows too.
-const NOT_FINITE_KEY: &str = "$float";
-/// As Python's `json` writes each, and as its `repr` does.
-const NOT_FINITE: [(&str, &str); 3] = [("Infinity", "inf"), ("-Infinity", "-inf"), ("NaN", "nan")];
-
-/// JSON as Python writes it.
-pub fn parse(json: &str) -> serde_json::Result<Data> {
-    static TOKEN: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("a valid pattern"));
-    let readable = |token: &regex::Captures| match NOT_FINITE.iter().find(|(written, _)| *written == &token[0]) {
-        Some((_, name)) => held(name).to_string(),
-        None => token[0].to_owned(),
-    };
-    Data::parse(json).or_else(|_| Data::parse(&TOKEN.replace_all(json, readable)))
-}
-
-fn held(name: &str) -> Data {
-    Data::Map([(NOT_FINITE_KEY.to_owned(), name.into())].into())
-}
-
-/// The reverse of [`parse`].
-pub fn json_of(value: &Data) -> String {
-    NOT_FINITE.iter().fold(value.to_string(), |json, (written, name)| json.replace(&held(name).to_string(), written))
-}
-
-/// Python source for values, with the floats that are not finite by their names.
-pub fn with_floats(source: String) -> String {
-    NOT_FINITE.iter().fold(source, |source, (_, name)| source.replace(&held(name).repr(), name))
-}
-
 pub enum Cases {
-    /// Each input with its expected output.
-    Texts(Vec<(String, String)>),
+    Texts(Texts),
     Calls(Calls),
+}
+
+pub struct Texts {
+    /// Each input with its expected output.
+    pub pairs: Vec<(String, String)>,
+    /// That set's judge imports the usual names for a program.
+    pub is_live_code_bench: bool,
 }
 
 pub struct Calls {
@@ -65,7 +42,9 @@ impl Cases {
             CALL_MARKS.iter().any(|(name, mark)| field(first, &[name]).and_then(Data::as_text) == Some(mark));
         if named.is_none() && !is_marked {
             let texts = pairs.into_iter().map(|(input, output)| text_of(input).zip(text_of(output)));
-            return texts.collect::<Option<_>>().map(Self::Texts).ok_or("each input and output must be text".into());
+            let pairs = texts.collect::<Option<_>>().ok_or("each input and output must be text")?;
+            let is_live_code_bench = field(first, &["testtype"]).and_then(Data::as_text) == Some("stdin");
+            return Ok(Self::Texts(Texts { pairs, is_live_code_bench }));
         }
         let function = named
             .or_else(|| function_in(&task("metadata")?))

@@ -1,6 +1,7 @@
 //! The environments: what executes an answer. A wrong answer is an [`Outcome`], and anything else is an error.
 
 mod asserts;
+mod case_text;
 mod cases;
 mod command;
 mod contest;

@@ -3,8 +3,9 @@
 
 use anyhow::Result;
 
-use super::cases::{call_in_words, optional_name, parsed};
-use super::contest::{self, Calls, Cases, json_of, with_floats};
+use super::case_text::{cases_of, json_of, with_floats};
+use super::cases::{call_in_words, optional_name};
+use super::contest::{Calls, Cases, Texts};
 use crate::config::{Origins, StdioTests, Toolchain};
 use crate::data::{Data, excerpt, read_text};
 use crate::error::{BrokenTask, Refusal, refusal};
@@ -15,6 +16,8 @@ use crate::template::Template;
 const MAX_SHOWN_CHARS: usize = 120;
 /// A program may print this much beyond twice the expected output.
 const SPARE_OUTPUT_BYTES: u64 = 1 << 20;
+/// What most contests allow.
+const USUAL_TOLERANCE: f64 = 1e-6;
 
 pub struct Stdio {
     cases: Template,
@@ -94,11 +97,13 @@ impl Stdio {
         sandbox: &Sandbox,
         task: &Task,
         submission: Submission,
-        cases: &[(String, String)],
+        &Texts { pairs: ref cases, is_live_code_bench }: &Texts,
     ) -> Result<Execution> {
-        let inputs = cases
-            .iter()
-            .map(|(text, expected)| Input { text, max_output_bytes: SPARE_OUTPUT_BYTES + 2 * expected.len() as u64 });
+        let inputs = cases.iter().map(|(text, expected)| Input {
+            text,
+            max_output_bytes: SPARE_OUTPUT_BYTES + 2 * expected.len() as u64,
+            has_judges_names: is_live_code_bench,
+        });
         let mut execution =
             (sandbox.run_program(submission, &self.toolchain, &Vec::from_iter(inputs))?).map_err(|problem| {
                 refusal(format!("`env.build` or `env.run` does not work: {}", problem.trim())).at(&self.place)
@@ -149,7 +154,7 @@ impl Stdio {
         let refuse = |problem: String| self.cases.refuse(&task.scope(), problem);
         let field = |name: &str| Data::from_value(&task.fields.get_attr(name).ok()?).ok();
         let function = optional_name(self.function.as_ref(), task)?;
-        match Cases::read(&parsed(&self.cases, task, contest::parse)?, function, field).map_err(refuse)? {
+        match Cases::read(&cases_of(&self.cases, task)?, function, field).map_err(refuse)? {
             Cases::Calls(Calls { function, .. }) if self.toolchain.run.is_some() => Err(refuse(format!(
                 "its cases call the Python function `{function}`, which `env.run` cannot; leave such tasks out"
             ))),
@@ -180,9 +185,27 @@ fn values_match(expected: &Data, value: &Data, tolerance: Option<f64>) -> bool {
 
 fn tokens_match(expected: &str, printed: &str, tolerance: Option<f64>) -> bool {
     let (expected, printed) = (|| expected.split_whitespace(), || printed.split_whitespace());
-    let agree =
-        |(expected, printed)| expected == printed || tolerance.is_some_and(|most| is_close(expected, printed, most));
+    let agree = |(expected, printed)| match tolerance {
+        _ if expected == printed => true,
+        Some(most) => most > 0.0 && is_close(expected, printed, most),
+        None => is_same_fraction(expected, printed),
+    };
     expected().count() == printed().count() && expected().zip(printed()).all(agree)
+}
+
+/// A short fraction is an exact value, a longer one has been rounded, and one with more places than a float is text.
+fn is_same_fraction(expected: &str, printed: &str) -> bool {
+    let places = expected.split_once('.').map_or("", |(_, places)| places);
+    match places.len() {
+        _ if !places.bytes().all(|byte| byte.is_ascii_digit()) => false,
+        1..=4 => is_close(expected, printed, 1e-12),
+        5..=20 => {
+            let distance = expected.parse::<f64>().ok().zip(printed.parse::<f64>().ok()).map(|(a, b)| (a - b).abs());
+            let rounding = 0.5 * 10f64.powi(-(places.len() as i32));
+            is_close(expected, printed, USUAL_TOLERANCE) || distance.is_some_and(|distance| distance <= rounding)
+        }
+        _ => false,
+    }
 }
 
 /// An expected integer must be met in every digit. Other numbers may differ by `tolerance`, absolutely or relatively.
@@ -207,7 +230,15 @@ mod tests {
         assert!(
             !tokens_match("1 2", "12", None) && !tokens_match("1", "1 1", None) && !tokens_match("YES", "yes", None)
         );
-        assert!(!tokens_match("0.5", "0.50", None));
+        for (expected, printed) in [("2.0000000000", "2.0"), ("0.50", "0.5"), ("2.0", "2"), ("0.33333", "0.3333333333")]
+        {
+            assert!(tokens_match(expected, printed, None) && !tokens_match(expected, printed, Some(0.0)), "{printed}");
+        }
+        let digits = format!("3.{}", "1".repeat(30));
+        for (expected, printed) in [("2", "2.0"), ("0.33", "0.333"), ("0.333333", "0.3333"), (&digits, "3.1111111111")]
+        {
+            assert!(!tokens_match(expected, printed, None), "{printed}");
+        }
         let huge = "12345678901234567890";
         let close = [
             ("0.5", "0.5000004"),

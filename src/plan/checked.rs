@@ -10,6 +10,7 @@ use crate::data::map_in_order;
 use crate::error::Refusal;
 use crate::reward::Scorer;
 use crate::rollout::Example;
+use crate::store::RunFiles;
 use crate::system::progress::Progress;
 use crate::task::{Prompter, Stage, Task, TaskSet, plan_stages};
 use crate::tools::Tools;
@@ -32,9 +33,32 @@ pub fn count_steps(training: &Training, prompts_per_step: usize, iterations: usi
     training.max_steps.unwrap_or(((draws - 1e-9).ceil() as usize).max(1) * iterations)
 }
 
+/// Refuses a limit of the sandbox beside an environment that runs outside it, unless a run has recorded that limit.
+fn check_time_limits(Loaded { experiment, origins, .. }: &Loaded) -> Result<(), Refusal> {
+    if !matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
+        return Ok(());
+    }
+    let limits = [
+        ("sandbox.timeout_secs", experiment.sandbox.timeout_secs != Sandbox::default().timeout_secs),
+        ("sandbox.case_timeout_secs", experiment.sandbox.case_timeout_secs.is_some()),
+    ];
+    for (key, is_set) in limits {
+        let is_recorded = origins.get(key).is_some_and(|origin| {
+            let run = RunFiles::new(&origin.folder);
+            origin.typed.is_none() && run.holds_a_run()
+        });
+        if is_set && !is_recorded {
+            let problem = origins.refuse(key, format!("`{key}` does not limit a command or a server"));
+            return Err(problem.help("remove it, and set `env.timeout_secs`"));
+        }
+    }
+    Ok(())
+}
+
 impl Checked {
     /// Checks what scoring needs, and every template.
     pub fn new(mut loaded: Loaded, progress: &Progress) -> Result<Self> {
+        check_time_limits(&loaded)?;
         crate::task::pin_datasets(&mut loaded, progress)?;
         let mut scorer = Scorer::new(&loaded, progress)?;
         let mut tasks = TaskSet::load(&loaded, &scorer.executor.services, &scorer.executor)?;
@@ -59,20 +83,7 @@ impl Checked {
             .tasks
             .iter()
             .filter(|(name, source)| source.options().holdout > 0.0 && tasks.sources[*name].holdout == 0);
-        let mut warnings = Vec::from_iter(unheld.map(|(name, _)| split::unheld(&tasks, &loaded, name)));
-        if matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
-            let (set, usual) = (&experiment.sandbox, Sandbox::default());
-            let limits = [
-                ("timeout_secs", set.timeout_secs != usual.timeout_secs),
-                ("case_timeout_secs", set.case_timeout_secs.is_some()),
-            ];
-            let unused = limits.into_iter().filter(|(_, is_set)| *is_set);
-            warnings.extend(
-                unused.map(|(key, _)| {
-                    format!("`sandbox.{key}` does not limit this environment; `env.timeout_secs` does")
-                }),
-            );
-        }
+        let warnings = Vec::from_iter(unheld.map(|(name, _)| split::unheld(&tasks, &loaded, name)));
         let auditor = Auditor::new(&loaded, &tasks)?;
         Ok(Self { auditor, loaded, tasks, scorer, members: Members::new(), warnings, shortage })
     }

@@ -86,6 +86,7 @@ impl Host {
         let count = returned.rewards.len();
         ensure!(count == batch.len(), "it returned {count} rewards for {} completions", batch.len());
         returned.columns.values_mut().flatten().for_each(hide_in);
+        returned.metrics.iter_mut().for_each(|(name, _)| *name = hide_known(name));
         Ok(returned)
     }
 }

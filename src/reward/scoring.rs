@@ -133,6 +133,10 @@ impl Scorer {
             None => execute_all(),
         }?;
         self.call_functions(Vec::from_iter(executed.iter_mut().flatten()), clock)?;
+        // The other ranks tell the first what they have read.
+        if crate::ranks::is_first() {
+            self.executor.services.reads.check_unchanged()?;
+        }
         let conclude = |evidence: Result<Evidence, Box<Verdict>>| {
             let verdict = match evidence {
                 Ok(evidence) => losses.bear(evidence.attempt.task, self.conclude(evidence))?,

@@ -16,7 +16,10 @@ use crate::data::Data;
 pub enum Callee<'a> {
     #[serde(rename = "runner_calls.call")]
     Function { function: &'a str },
-    /// It may be a method of `Solution`, and has the names and the limits of a contest's program.
+    /// Its arguments and results may hold floats that are not finite.
+    #[serde(rename = "runner_calls.call_cases")]
+    Cases { function: &'a str },
+    /// It may also be a method of `Solution`, and has the names and the limits of a contest's program.
     #[serde(rename = "runner_contest.call")]
     Contest { function: &'a str, has_integer_keys: bool },
 }
@@ -31,7 +34,7 @@ struct Call<'a> {
 }
 
 impl Sandbox {
-    /// Calls the function once per input, each time in a fresh module.
+    /// Calls the function once per input, each time in a fresh module unless it is a contest's.
     pub fn call(&self, submission: Submission, callee: Callee, inputs: &[Vec<Data>]) -> Result<Execution> {
         self.call_within(submission, callee, inputs, self.timeout(), self.case_timeout())
     }
@@ -52,40 +55,53 @@ impl Sandbox {
         timeout: Duration,
         per_case: Option<Duration>,
     ) -> Result<Execution> {
-        let role = if let Callee::Contest { .. } = callee { Role::Script } else { Role::Answer };
+        let is_contest = matches!(callee, Callee::Contest { .. });
+        let role = if is_contest { Role::Script } else { Role::Answer };
         self.execute(files, |shift, execution| {
+            // In a contest, only the cases that time out use this up.
             let mut left = timeout;
             // A case that runs out of its own time takes its process with it, and the next case starts another.
             while execution.results.len() < inputs.len() {
                 let call = Call { callee, code, files, inputs: &inputs[execution.results.len()..] };
                 let mut child = shift.start(role, call, &[])?;
-                let (end, mut is_loaded) = (child.time + left, false);
+                let mut is_calling = false;
                 while execution.results.len() < inputs.len() {
-                    let case = per_case.filter(|limit| is_loaded && child.time + *limit < end);
-                    let deadline = case.map_or(end, |limit| child.time + limit);
-                    let failure = match (shift.reply(&mut child, deadline)?, case) {
-                        (Ok(Reply::Loaded), _) => {
-                            (is_loaded, execution.loaded) = (true, true);
+                    let own_limit =
+                        if is_contest { per_case.or(Some(timeout)) } else { per_case.filter(|limit| *limit < left) };
+                    let own_limit = own_limit.filter(|_| is_calling);
+                    // A program would load its module only once.
+                    let is_reloading = execution.loaded && !is_calling;
+                    let allowed = own_limit.unwrap_or(if is_reloading { timeout } else { left });
+                    let before = child.time;
+                    let reply = shift.reply(&mut child, before + allowed)?;
+                    if matches!(reply, Err(Ending::TimedOut)) {
+                        left = left.saturating_sub(allowed);
+                    } else if !is_contest && !is_reloading {
+                        left = left.saturating_sub(child.time.saturating_sub(before));
+                    }
+                    let was_calling = std::mem::replace(&mut is_calling, matches!(reply, Ok(Reply::Loaded)));
+                    let failure = match reply {
+                        Ok(Reply::Loaded) => {
+                            execution.loaded = true;
                             continue;
                         }
-                        (Ok(Reply::Value(value)), _) => {
+                        Ok(Reply::Value(value)) => {
                             execution.results.push(Ok(value));
                             continue;
                         }
-                        (Ok(Reply::Error(failure)), _) if is_loaded => {
+                        Ok(Reply::Error(failure)) if was_calling => {
                             execution.results.push(Err(failure));
                             continue;
                         }
-                        (Err(Ending::TimedOut), Some(limit)) => {
-                            let failure = execution.cut_short(Ending::TimedOut, limit);
+                        Err(Ending::TimedOut) if own_limit.is_some() && !left.is_zero() => {
+                            let failure = execution.cut_short(Ending::TimedOut, allowed);
                             execution.results.push(Err(failure));
-                            left = end - deadline;
                             shift.kill_children()?;
                             break;
                         }
-                        (Ok(Reply::Error(failure)), _) => failure,
-                        (Ok(_), _) => execution.cut_short(Ending::Forged, timeout),
-                        (Err(ending), _) => execution.cut_short(ending, timeout),
+                        Ok(Reply::Error(failure)) => failure,
+                        Ok(_) => execution.cut_short(Ending::Forged, timeout),
+                        Err(ending) => execution.cut_short(ending, own_limit.unwrap_or(timeout)),
                     };
                     execution.results.resize(inputs.len(), Err(failure));
                 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 /// What a file or a folder counts as at least, so that the bound also limits their number.
 const ENTRY_BYTES: u64 = 4096;
-/// What a build may write, whatever the answer may.
+/// What a build, a grader or the tests themselves may write, whatever the answer may.
 pub const BUILD_BYTES: u64 = 1 << 30;
 /// An execution's files are added up whenever the disk has lost this much space, or this much time has passed.
 const STEP_BYTES: u64 = 2 << 20;
@@ -36,6 +36,19 @@ struct Space {
     is_full: bool,
 }
 
+impl Space {
+    fn free(&self) -> u64 {
+        self.free_bytes.wrapping_add(self.free_entries.wrapping_mul(ENTRY_BYTES))
+    }
+}
+
+/// The running children.
+#[derive(Default)]
+pub struct Writers {
+    pub answers: Vec<i32>,
+    pub graders: Vec<i32>,
+}
+
 /// `None` for a file system that does not tell.
 fn space(folder: &Path) -> Option<Space> {
     let disk = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0)?;
@@ -48,7 +61,11 @@ fn space(folder: &Path) -> Option<Space> {
 /// Watches the files of one execution.
 pub struct DiskWatch<'a> {
     home: PathBuf,
+    /// The folder in it whose files are not the answer's.
+    graders_folder: PathBuf,
     pub allowed_bytes: u64,
+    /// The most that was held or written, where that is measured.
+    measured_bytes: Option<u64>,
     /// How often any execution has found the disk full. One may clear it before another looks.
     times_full: &'a AtomicU64,
     times_full_before: u64,
@@ -59,13 +76,15 @@ pub struct DiskWatch<'a> {
 }
 
 impl<'a> DiskWatch<'a> {
-    pub fn new(home: &Path, allowed_bytes: u64, times_full: &'a AtomicU64) -> Self {
+    pub fn new(home: &Path, graders_folder: &Path, allowed_bytes: u64, times_full: &'a AtomicU64) -> Self {
         Self {
             home: home.to_owned(),
+            graders_folder: graders_folder.to_owned(),
             allowed_bytes,
+            measured_bytes: None,
             times_full,
             times_full_before: times_full.load(SeqCst),
-            most_free: 0,
+            most_free: space(home).map_or(0, |space| space.free()),
             added_up: Instant::now(),
             has_complained: false,
         }
@@ -76,29 +95,56 @@ impl<'a> DiskWatch<'a> {
         self.allowed_bytes += lengths.map(|length| length as u64 + 2 * ENTRY_BYTES).sum::<u64>();
     }
 
-    /// Whether the files, with those that `processes` hold open without a name, take more than is allowed.
-    pub fn is_exceeded(&mut self, processes: &[i32]) -> bool {
+    /// For an execution without an answer, which shows how much space the tests take by themselves.
+    pub fn measure(&mut self) {
+        self.allowed_bytes += BUILD_BYTES;
+        self.measured_bytes = Some(0);
+    }
+
+    pub fn measured_bytes(&self) -> u64 {
+        self.measured_bytes.unwrap_or(0).min(BUILD_BYTES)
+    }
+
+    /// The same as [`Self::is_exceeded`], but it adds the files up only if that is due.
+    pub fn is_seen_exceeded(&mut self, writers: &Writers) -> bool {
         let space = space(&self.home);
         let is_full = space.as_ref().is_some_and(|space| space.is_full);
         self.times_full.fetch_add(u64::from(is_full), SeqCst);
-        let free = space.map_or(0, |space| space.free_bytes.wrapping_add(space.free_entries.wrapping_mul(ENTRY_BYTES)));
+        let free = space.map_or(0, |space| space.free());
         self.most_free = self.most_free.max(free);
+        // A file may come and go between two looks.
+        if let Some(most) = &mut self.measured_bytes {
+            *most = writers.answers.iter().filter_map(|process| written_bytes(*process)).fold(*most, u64::max);
+        }
         if !is_full && self.most_free - free < STEP_BYTES && self.added_up.elapsed() < STEP_TIME {
             return false;
         }
         (self.most_free, self.added_up) = (free, Instant::now());
-        self.held_bytes() + unnamed_bytes(processes) > self.allowed_bytes
+        self.is_exceeded(writers)
     }
 
-    /// Counts no further than is needed to see that the bound is passed.
+    /// Whether the files, with those that are held open without a name, take more than is allowed.
+    pub fn is_exceeded(&mut self, writers: &Writers) -> bool {
+        let answers = self.held_bytes() + unnamed_bytes(&writers.answers);
+        self.measured_bytes = self.measured_bytes.map(|most| most.max(answers));
+        let most = self.allowed_bytes + BUILD_BYTES;
+        answers > self.allowed_bytes
+            || self.bytes_in(&self.graders_folder, most) + unnamed_bytes(&writers.graders) > most
+    }
+
     pub fn held_bytes(&self) -> u64 {
-        let (mut folders, mut bytes) = (vec![self.home.clone()], 0);
+        self.bytes_in(&self.home, self.allowed_bytes)
+    }
+
+    /// Counts no further than is needed to see that `most` is passed.
+    fn bytes_in(&self, folder: &Path, most: u64) -> u64 {
+        let (mut folders, mut bytes) = (vec![folder.to_owned()], 0);
         while let Some(folder) = folders.pop() {
             for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
                 let Ok(metadata) = entry.metadata() else { continue };
-                folders.extend(metadata.is_dir().then(|| entry.path()));
+                folders.extend(metadata.is_dir().then(|| entry.path()).filter(|inner| *inner != self.graders_folder));
                 bytes += size(&metadata);
-                if bytes > self.allowed_bytes {
+                if bytes > most {
                     return bytes;
                 }
             }
@@ -132,6 +178,12 @@ impl<'a> DiskWatch<'a> {
 
 fn size(metadata: &Metadata) -> u64 {
     metadata.len().min(512 * metadata.blocks()).max(ENTRY_BYTES)
+}
+
+/// All that a process has written, to files or anywhere else.
+fn written_bytes(process: i32) -> Option<u64> {
+    let counts = std::fs::read_to_string(format!("/proc/{process}/io")).ok()?;
+    counts.lines().find_map(|line| line.strip_prefix("wchar: "))?.parse().ok()
 }
 
 fn unnamed_bytes(processes: &[i32]) -> u64 {

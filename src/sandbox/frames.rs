@@ -90,8 +90,10 @@ pub enum Blame {
 pub enum Reply {
     /// The child is under guard. Holds its process id.
     Ready(i32),
-    /// The tests have been read, and the answer's time starts.
+    /// The tests have been read, or a program's packages imported, and the answer's time starts.
     Prepared,
+    /// Whether the answer has a part in what the process does from now on.
+    Entered(bool),
     Loaded,
     Value(Data),
     Error(Failure),

@@ -98,11 +98,11 @@ impl Sandbox {
                 (_, Ok(Reply::Value(value))) => Ok(value),
                 (_, Ok(Reply::Error(failure))) => {
                     // Only a lost answer has no traceback.
-                    answer
-                        .iter_mut()
-                        .filter(|_| failure.traceback.is_empty())
-                        .try_for_each(|one| shift.check_not_killed(one))?;
-                    Err(failure)
+                    let lost = answer.as_mut().filter(|_| failure.traceback.is_empty());
+                    match lost.map(|answer| shift.wait_for_end(answer)).transpose()? {
+                        Some(ending @ Ending::OutOfDisk) => Err(execution.cut_short(ending, timeout)),
+                        _ => Err(failure),
+                    }
                 }
                 (_, Ok(Reply::Fault(fault))) => {
                     let message = steady(&fault.message, &self.scratch.path);

@@ -53,6 +53,7 @@ pub use self::projects::{TestLimit, TestRequest, TestRun};
 pub use self::python::Python;
 pub use self::scratch::Scratch;
 use self::shift::{Killed, Shift};
+use self::suites::SetUpFailed;
 pub use self::suites::{Suite, Unusable};
 use self::worker::Worker;
 use crate::config;
@@ -139,6 +140,11 @@ impl Layers {
         };
         format!("{files}, seccomp {}", if self.seccomp { "on" } else { "off" })
     }
+}
+
+/// Whether an execution has failed for a cause that is not the answer's, and that may pass.
+fn is_outage(error: &anyhow::Error) -> bool {
+    error.is::<Killed>() || error.is::<DiskFull>() || error.is::<SetUpFailed>()
 }
 
 pub struct Sandbox {
@@ -263,6 +269,11 @@ impl Sandbox {
         self.settings.case_timeout_secs.map(Duration::from_secs_f64)
     }
 
+    /// What one case of a contest's task may take.
+    fn contest_timeout(&self) -> Duration {
+        self.case_timeout().unwrap_or(self.timeout())
+    }
+
     /// Lets `work` start children in a folder that holds `files`. The system may kill a server or a child, as for lack of
     /// memory, and the disk may be full. An execution leaves nothing behind, so it is then done again, with no neighbour.
     fn execute<T>(
@@ -270,7 +281,6 @@ impl Sandbox {
         files: &[(String, String)],
         work: impl Fn(&mut Shift, &mut Execution) -> Result<T>,
     ) -> Result<(Execution, T)> {
-        let is_outage = |error: &anyhow::Error| error.is::<Killed>() || error.is::<DiskFull>();
         let shared = self.machine.read().expect("no holder panics");
         match self.execute_once(files, &work) {
             Err(error) if error.is::<SandboxFailed>() || is_outage(&error) => drop(shared),
@@ -291,7 +301,12 @@ impl Sandbox {
         let or_full = |error| if disk::is_out_of_space(&error) { DiskFull.into() } else { error };
         let mut worker = idle.map_or_else(|| self.start_worker(), Ok).map_err(or_full)?;
         let mut execution = Execution::default();
-        let mut disk = DiskWatch::new(&worker.home, self.settings.disk_mb << 20, &self.times_disk_was_full);
+        let mut disk = DiskWatch::new(
+            &worker.home,
+            &worker.graders_room.folder,
+            self.settings.disk_mb << 20,
+            &self.times_disk_was_full,
+        );
         disk.allow_files(files.iter().map(|(_, text)| text.len()));
         let done = Shift::new(&mut worker, self.settings.memory_mb, disk).and_then(|mut shift| {
             files.iter().try_for_each(|(name, text)| shift.worker.answers_room.write(name, text))?;
@@ -303,9 +318,7 @@ impl Sandbox {
             if done.is_ok() && shift.has_lacked_space() { Err(DiskFull.into()) } else { done }
         });
         match done.map_err(or_full) {
-            Err(error) if !error.is::<Killed>() && !error.is::<DiskFull>() && !error.is::<Interrupted>() => {
-                Err(worker.fail(error))
-            }
+            Err(error) if !is_outage(&error) && !error.is::<Interrupted>() => Err(worker.fail(error)),
             done => {
                 let reusable = worker.tidy().then_some(worker);
                 self.idle.lock().expect("no holder panics").extend(reusable);

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::disk::BUILD_BYTES;
 use super::frames::{Failure, Reply};
 use super::shift::{BUILD_MEMORY_BYTES, Ending, MAX_OUTPUT_BYTES, Role, Shift};
-use super::{Execution, Sandbox, Submission};
+use super::{Execution, HELPER_TIMEOUT, Sandbox, Submission};
 use crate::config::Toolchain;
 use crate::data::Data;
 
@@ -26,13 +26,15 @@ const START_UP_MARGIN: u32 = 2;
 pub struct Input<'a> {
     pub text: &'a str,
     pub max_output_bytes: u64,
+    /// Whether Python has the names and the depth of recursion that LiveCodeBench's judge gives it.
+    pub has_judges_names: bool,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "run")]
 enum Work<'a> {
     #[serde(rename = "runner_program.script")]
-    Script { code: &'a str, files: &'a [(String, String)] },
+    Script { code: &'a str, files: &'a [(String, String)], has_judges_names: bool },
     #[serde(rename = "runner_program.command")]
     Command { words: Vec<String>, environment: BTreeMap<&'static str, String> },
 }
@@ -82,10 +84,11 @@ impl Sandbox {
             }
             let streams = inputs.iter().map(|input| input.text.len() + input.max_output_bytes as usize);
             shift.disk.allow_files(streams.max().into_iter());
+            // Only the cases that time out use this up.
             let mut left = self.timeout();
+            let limit = self.contest_timeout();
             while let Some(input) = inputs.get(execution.results.len()) {
-                let own_limit = self.case_timeout().filter(|limit| *limit < left);
-                let allowed = own_limit.unwrap_or(left) + start_up;
+                let allowed = limit + start_up;
                 let case = match run_case(shift, submission, run.as_deref(), input, allowed)? {
                     Ok(case) => case,
                     Err(problem) => return Ok(Some(problem)),
@@ -93,16 +96,17 @@ impl Sandbox {
                 execution.loaded |= case.is_loaded;
                 execution.output += &complaints(shift)?;
                 execution.output.truncate(execution.output.floor_char_boundary(MAX_OUTPUT_BYTES));
-                left = left.saturating_sub(case.spent.saturating_sub(start_up));
+                if case.ending == Ending::TimedOut {
+                    left = left.saturating_sub(limit);
+                }
                 let result = match case.ending {
                     Ending::Exited(status) if status.success() => Ok(Data::Text(case.printed)),
                     Ending::Exited(status) => {
                         Err(case.raised.unwrap_or_else(|| Failure::new(format!("it ended with {status}"))))
                     }
-                    ending => Err(execution.cut_short(ending, own_limit.unwrap_or(self.timeout()))),
+                    ending => Err(execution.cut_short(ending, limit)),
                 };
-                let is_over =
-                    case.ending == Ending::OutOfDisk || case.ending == Ending::TimedOut && own_limit.is_none();
+                let is_over = case.ending == Ending::OutOfDisk || left.is_zero();
                 execution.results.resize(if is_over { inputs.len() } else { execution.results.len() + 1 }, result);
             }
             Ok(None)
@@ -118,8 +122,10 @@ impl Sandbox {
             return Ok(time);
         }
         let (_, mut times) = self.execute(&[(source.to_owned(), String::new())], |shift, _| {
-            let (nothing, input) =
-                (Submission { code: "", files: &[] }, Input { text: "", max_output_bytes: u64::MAX });
+            let (nothing, input) = (
+                Submission { code: "", files: &[] },
+                Input { text: "", max_output_bytes: u64::MAX, has_judges_names: false },
+            );
             let time = |_| match run_case(shift, nothing, run, &input, self.timeout())? {
                 Ok(Case { ending: Ending::Exited(_), spent, .. }) => Ok(spent),
                 _ => Ok(Duration::ZERO),
@@ -142,16 +148,23 @@ fn run_case(
     let room = &shift.worker.answers_room;
     let (stdin, stdout) = (room.unnamed_file()?, room.unnamed_file()?);
     stdin.write_all_at(input.text.as_bytes(), 0)?;
-    let (role, work) = run.map_or((Role::Script, Work::Script { code, files }), |run| {
-        (Role::Program, command(run.to_vec(), shift.memory_bytes))
-    });
+    let (role, work) = run
+        .map_or((Role::Script, Work::Script { code, files, has_judges_names: input.has_judges_names }), |run| {
+            (Role::Program, command(run.to_vec(), shift.memory_bytes))
+        });
     let mut child = shift.start(role, work, &[("stdin", stdin.as_fd()), ("stdout", stdout.as_fd())])?;
     child.stdout = Some((stdout.try_clone()?, input.max_output_bytes));
-    let (start, mut is_loaded, mut raised) = (child.time, false, None);
+    let (mut start, mut is_loaded, mut raised) = (child.time, false, None);
+    // Between these two replies, Python imports the packages that the program names. That is a part of its start-up.
+    let mut imports_since = None;
     let ending = loop {
-        match shift.reply(&mut child, start + allowed)? {
+        let deadline = start + if imports_since.is_some() { allowed + HELPER_TIMEOUT } else { allowed };
+        match shift.reply(&mut child, deadline)? {
             Ok(Reply::Invalid(problem)) => return Ok(Err(problem)),
-            Ok(Reply::Loaded) => is_loaded = true,
+            Ok(Reply::Loaded) => (is_loaded, imports_since) = (true, Some(child.time)),
+            Ok(Reply::Prepared) => {
+                start += imports_since.take().map_or(Duration::ZERO, |since| child.time.saturating_sub(since))
+            }
             Ok(Reply::Error(failure)) => raised = Some(failure),
             Ok(_) => break Ending::Forged,
             Err(ending) => break ending,

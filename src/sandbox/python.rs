@@ -10,7 +10,7 @@ use crate::config;
 use crate::error::{Refusal, refusal};
 use crate::system::progress::Progress;
 
-const SYSTEM_PATHS: [&str; 11] = [
+const SYSTEM_PATHS: [&str; 12] = [
     "/lib",
     "/lib64",
     "/usr/lib",
@@ -18,6 +18,7 @@ const SYSTEM_PATHS: [&str; 11] = [
     "/usr/share/zoneinfo",
     "/etc/ld.so.cache",
     "/etc/localtime",
+    "/etc/mime.types",
     "/dev/urandom",
     "/dev/zero",
     "/proc/cpuinfo",

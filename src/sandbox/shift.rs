@@ -16,7 +16,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use serde::Serialize;
 
 use super::clock::{Clock, TICK};
-use super::disk::DiskWatch;
+use super::disk::{BUILD_BYTES, DiskWatch, Writers};
 use super::frames::{self, Cheat, Frames, Reply};
 use super::installed::View;
 use super::worker::{PATIENCE, Room, Worker};
@@ -91,7 +91,7 @@ pub struct Shift<'a> {
     /// A child has passed a bound on its files or its output, so it would fail on any disk.
     has_overstepped: bool,
     children: u8,
-    processes: Vec<i32>,
+    writers: Writers,
     /// All children share one output.
     output: PipeReader,
     their_output: OwnedFd,
@@ -122,7 +122,7 @@ impl<'a> Shift<'a> {
             disk,
             has_overstepped: false,
             children: 0,
-            processes: Vec::new(),
+            writers: Writers::default(),
             output,
             their_output: their_output.into(),
             printed: Vec::new(),
@@ -154,13 +154,13 @@ impl<'a> Shift<'a> {
 
     pub fn kill_children(&mut self) -> Result<()> {
         self.children = 0;
-        self.processes.clear();
+        self.writers = Writers::default();
         self.worker.ask(b'k', &mut [0])
     }
 
     fn limits(&self, role: Role) -> BTreeMap<&'static str, u64> {
         // Just over the bound, so that one large file is seen to pass it.
-        let file_bytes = self.disk.allowed_bytes + 1;
+        let file_bytes = self.disk.allowed_bytes + 1 + if role == Role::Grader { BUILD_BYTES } else { 0 };
         let mut limits =
             BTreeMap::from([("RLIMIT_FSIZE", file_bytes), ("RLIMIT_NOFILE", MAX_OPEN_FILES), ("RLIMIT_CORE", 0)]);
         let (memory, server) = (self.memory_bytes, self.server_bytes);
@@ -218,7 +218,8 @@ impl<'a> Shift<'a> {
         let Ok(Reply::Ready(process)) = self.reply(&mut child, PATIENCE)? else {
             bail!("its process did not start: {}", self.take_output()?.trim());
         };
-        self.processes.push(process);
+        let writers = if role == Role::Grader { &mut self.writers.graders } else { &mut self.writers.answers };
+        writers.push(process);
         let max_resident_bytes =
             matches!(role, Role::Script | Role::Program).then(|| self.server_bytes + self.memory_bytes);
         Ok(Child {
@@ -266,12 +267,12 @@ impl<'a> Shift<'a> {
             let mut wait = child.clock.until_next_sample();
             if child.stream.is_none() {
                 if let Some(ending) = self.ending(child)? {
-                    return Ok(Err(self.overstep(child)?.unwrap_or(ending)));
+                    return Ok(Err(self.overstep(child, Some(ending))?.unwrap_or(ending)));
                 }
                 (wait, pause) = (wait.min(pause), TICK.min(2 * pause));
             }
             let Some(has_heard) = self.listen(child, wait)? else { return Ok(Err(Ending::TooMuch)) };
-            if let Some(ending) = self.overstep(child)? {
+            if let Some(ending) = self.overstep(child, None)? {
                 child.time = child.time.max(child.clock.spent());
                 return Ok(Err(ending));
             }
@@ -281,7 +282,7 @@ impl<'a> Shift<'a> {
                     return Ok(Err(Ending::TimedOut));
                 }
                 if self.worker.project_room.is_enclosed && child.process != 0 {
-                    self.processes.clone_from(&child.clock.processes);
+                    self.writers.answers.clone_from(&child.clock.processes);
                     if super::enclosure::is_too_large(&child.clock.processes, self.server_bytes + self.memory_bytes) {
                         return Ok(Err(Ending::OutOfMemory));
                     }
@@ -296,9 +297,15 @@ impl<'a> Shift<'a> {
         }
     }
 
-    /// The bound on files or on output that a child has passed, if it has started its work.
-    fn overstep(&mut self, child: &Child) -> Result<Option<Ending>> {
-        let is_exceeded = self.disk.is_exceeded(&self.processes);
+    /// The bound on files or on output that a child has passed, if it has started its work. `ending` is its own.
+    fn overstep(&mut self, child: &Child, ending: Option<Ending>) -> Result<Option<Ending>> {
+        let is_exceeded = self.disk.is_seen_exceeded(&self.writers)
+            || match ending {
+                Some(Ending::Exited(status)) if status.signal() == Some(libc::SIGXFSZ) => true,
+                // Some runtimes ignore that signal, and fail by themselves.
+                Some(Ending::Exited(status)) if !status.success() => self.disk.is_exceeded(&self.writers),
+                _ => false,
+            };
         let ending = match &child.stdout {
             Some((file, most)) if file.metadata()?.len() > *most => Some(Ending::PrintedTooMuch),
             _ => (is_exceeded && child.process != 0).then_some(Ending::OutOfDisk),
@@ -347,10 +354,13 @@ impl<'a> Shift<'a> {
         Ok(Some(if is_too_large { Ending::OutOfMemory } else { Ending::Exited(status) }))
     }
 
-    /// Raises [`Killed`] if the child has been.
-    pub fn check_not_killed(&mut self, child: &mut Child) -> Result<()> {
+    /// How a child ends whose work is over. Raises [`Killed`] if it has been.
+    pub fn wait_for_end(&mut self, child: &mut Child) -> Result<Ending> {
         let deadline = child.clock.spent() + 10 * TICK;
-        while self.reply(child, deadline)?.is_ok() {}
-        Ok(())
+        loop {
+            if let Err(ending) = self.reply(child, deadline)? {
+                return Ok(ending);
+            }
+        }
     }
 }

@@ -32,6 +32,10 @@ pub enum Unusable {
     NeedsPytest(String),
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the tests failed before any of the answer ran: {0}")]
+pub struct SetUpFailed(String);
+
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Subject<'a> {
@@ -68,6 +72,8 @@ pub(super) struct Record {
     unusable: Option<Unusable>,
     /// The time that a rehearsal took before it used the stand-in. An answer gets that much more.
     own_time: Duration,
+    /// The same for the space that its files took.
+    own_bytes: u64,
     has_touched: bool,
 }
 
@@ -108,7 +114,7 @@ impl Sandbox {
             return Ok(Err(unusable.clone()));
         }
         let (mut execution, mut record) =
-            self.perform(suite, submission.files, Subject::Code(submission.code), rehearsal.own_time)?;
+            self.perform(suite, submission.files, Subject::Code(submission.code), Some(&rehearsal))?;
         for name in rehearsal.tests.keys() {
             if !record.has_function(name) {
                 record.tests.insert(name.clone(), Status::Unreported);
@@ -147,7 +153,7 @@ impl Sandbox {
         if let Some(record) = known().get(&key.finalize()) {
             return Ok(record.clone());
         }
-        let (_, mut record) = self.perform(suite, files, Subject::StandIn(truth), Duration::ZERO)?;
+        let (_, mut record) = self.perform(suite, files, Subject::StandIn(truth), None)?;
         let is_skipped = |status: &Status| matches!(status, Status::Skipped);
         if !record.has_touched && !record.tests.is_empty() && record.tests.values().all(is_skipped) {
             record.unusable.get_or_insert(Unusable::Broken("it skips all of its tests".into()));
@@ -161,20 +167,40 @@ impl Sandbox {
         suite: Suite,
         files: &[(String, String)],
         answer: Subject,
-        allowance: Duration,
+        rehearsal: Option<&Record>,
     ) -> Result<(Execution, Record)> {
         self.execute(&[], |shift, execution| {
             shift.disk.allow_files(files.iter().map(|(_, text)| text.len()).chain([suite.source.len()]));
-            let mut run = Run { sandbox: self, execution, record: Record::default(), left: self.timeout() + allowance };
+            match rehearsal {
+                Some(rehearsal) => shift.disk.allowed_bytes += rehearsal.own_bytes,
+                None => shift.disk.measure(),
+            }
+            let left = self.timeout() + rehearsal.map_or(Duration::ZERO, |rehearsal| rehearsal.own_time);
+            let mut run = Run {
+                sandbox: self,
+                execution,
+                record: Record::default(),
+                left,
+                is_entered: false,
+                was_entered: false,
+            };
             // A test that runs out of its own time takes its process with it, and the others start another.
             while lay_out(&shift.worker.answers_room, suite, files, answer)
                 .and_then(|()| run.listen(shift, suite, files, answer))?
             {
                 shift.kill_children()?;
                 shift.worker.answers_room.empty()?;
+                run.was_entered |= std::mem::take(&mut run.is_entered);
             }
-            Ok(run.record)
+            Ok(Record { own_bytes: shift.disk.measured_bytes(), ..run.record })
         })
+    }
+
+    fn set_up_failed(&self, shift: &mut Shift, failure: &Failure) -> anyhow::Error {
+        let printed = shift.take_output().unwrap_or_default();
+        let last =
+            printed.lines().rfind(|line| !line.trim().is_empty()).map(|line| format!(", after printing {line:?}"));
+        SetUpFailed(steady(&format!("{}{}", failure.message, last.unwrap_or_default()), &self.scratch.path)).into()
     }
 }
 
@@ -192,12 +218,15 @@ struct Run<'a> {
     execution: &'a mut Execution,
     record: Record,
     left: Duration,
+    /// Whether the answer has had a part in this process, and in an earlier one.
+    is_entered: bool,
+    was_entered: bool,
 }
 
 impl Run<'_> {
     /// Returns whether tests are left for another process.
     fn listen(&mut self, shift: &mut Shift, suite: Suite, files: &[(String, String)], answer: Subject) -> Result<bool> {
-        let Self { sandbox, execution, record, left } = self;
+        let Self { sandbox, execution, record, left, is_entered, was_entered } = self;
         let done = Vec::from_iter(record.tests.keys().filter(|name| record.is_done(name)));
         let replayed: HashSet<String> = done.iter().map(|name| (*name).clone()).collect();
         let mut child =
@@ -217,6 +246,11 @@ impl Run<'_> {
             *left = left.saturating_sub(if is_charged { spent } else { Duration::ZERO });
             record.own_time += if is_prepared && !record.has_touched { spent } else { Duration::ZERO };
             let (name, status) = match reply {
+                Ok(Reply::Failed(_, failure) | Reply::Error(failure))
+                    if !is_rehearsal && !*is_entered && !*was_entered =>
+                {
+                    return Err(sandbox.set_up_failed(shift, &failure));
+                }
                 Ok(Reply::Passed(name)) => (name, Status::Passed),
                 Ok(Reply::Skipped(name)) => (name, Status::Skipped),
                 Ok(Reply::Failed(name, failure)) => {
@@ -235,6 +269,7 @@ impl Run<'_> {
                 Ok(reply) => {
                     match reply {
                         Reply::Prepared => is_prepared = true,
+                        Reply::Entered(now) => *is_entered = now,
                         Reply::Loaded => execution.loaded = true,
                         Reply::Touched => record.has_touched = true,
                         Reply::Independent => is_independent = true,
@@ -262,6 +297,9 @@ impl Run<'_> {
             record.unusable =
                 Some(Unusable::Broken(format!("{place} fails whatever the answer is: {}", failure.message)));
             return Ok(false);
+        }
+        if !is_rehearsal && !*is_entered && !(*was_entered && ending == Ending::TimedOut) {
+            return Err(sandbox.set_up_failed(shift, &failure));
         }
         if let Some((name, _)) = running {
             record.note(name.clone(), Status::Failed(Failure::new(format!("{name} failed: {}", failure.message))));

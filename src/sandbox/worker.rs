@@ -35,13 +35,14 @@ macro_rules! modules {
 
 /// The Python that a server loads. Each module imports only those before it, and a smaller server forks faster.
 fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
-    let suite = modules!["runner_stand_in", "runner_source", "runner_scope", "runner_unittest", "runner_suite"];
+    let source = modules!["runner_syntax", "runner_guarded", "runner_results", "runner_source"];
+    let suite = [source, modules!["runner_stand_in", "runner_scope", "runner_unittest", "runner_suite"]].concat();
     let further = match kind {
         Kind::Calls => Vec::new(),
         Kind::Suites if has_pytest => [modules!["runner_pytest"], suite].concat(),
         Kind::Suites => suite,
         Kind::Grading => modules!["runner_stand_in", "runner_proxy", "runner_reads", "runner_grader"],
-        Kind::Programs => modules!["runner_program", "runner_contest"],
+        Kind::Programs => modules!["runner_contest", "runner_program"],
         Kind::Project => {
             modules![
                 "runner_near",

@@ -47,6 +47,10 @@ struct State {
     reported: Uses,
     /// Each as it was when it was first read.
     hashes: BTreeMap<PathBuf, String>,
+    /// The size and the time of each, when it was last compared with its hash.
+    stamps: BTreeMap<PathBuf, Option<(u64, SystemTime)>>,
+    /// Those that were read again after they had changed.
+    changed: BTreeSet<PathBuf>,
     databases: BTreeSet<PathBuf>,
     written: BTreeSet<PathBuf>,
 }
@@ -117,6 +121,8 @@ impl Reads {
         let places = named.chain(files.iter().cloned()).chain([".".into()]).filter_map(|path| path.canonicalize().ok());
         let folders = places.map(|path| if path.is_dir() { path } else { path.with_file_name("") });
         let roots = BTreeSet::from_iter(folders.filter(|folder| folder.parent().is_some()));
+        // A shell or a grader may read these unseen.
+        roots.iter().for_each(|root| crate::system::secrets::add_file(&root.join(".env")));
         Self { roots: Vec::from_iter(roots), ..Self::default() }
     }
 
@@ -179,7 +185,7 @@ impl Reads {
     /// The hash of each file that is the scoring's data so far.
     pub fn data(&self) -> Result<BTreeMap<PathBuf, String>> {
         let uses = self.take_uses()?;
-        let State { hashes, databases, written, .. } = &mut *self.state();
+        let State { hashes, stamps, changed, databases, written, .. } = &mut *self.state();
         for (used, path) in uses {
             if used == Use::Write {
                 written.insert(path.into());
@@ -188,7 +194,13 @@ impl Reads {
             let path = source_of(path.into());
             if self.is_in_project(&path) {
                 databases.extend((used == Use::Database).then(|| path.clone()));
-                if hashes.contains_key(&path) || written.contains(&path) {
+                if written.contains(&path) {
+                    continue;
+                }
+                let stamp = path.metadata().ok().and_then(|about| Some((about.len(), about.modified().ok()?)));
+                let is_untouched = stamps.insert(path.clone(), stamp) == Some(stamp) && stamp.is_some();
+                if let Some(hash) = hashes.get(&path) {
+                    changed.extend((!is_untouched && hash_data(&path).as_ref() != Some(hash)).then_some(path));
                     continue;
                 }
                 // A program or a library that is not watched has written it.
@@ -209,6 +221,18 @@ impl Reads {
             None => !written.contains(path) && !path.canonicalize().is_ok_and(|target| written.contains(&target)),
         });
         Ok(hashes.clone())
+    }
+
+    /// Fails if the scoring has read two versions of its data, since its results then cannot be compared.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let data = self.data()?;
+        match self.state().changed.iter().find(|path| data.contains_key(*path)) {
+            Some(path) => anyhow::bail!(
+                "{}, which the scoring reads, has changed while it was in use. Put it back, or resume a run with `--accept-changes`",
+                path.display()
+            ),
+            None => Ok(()),
+        }
     }
 
     fn is_new(&self, path: &Path) -> bool {

@@ -2,8 +2,11 @@
 
 import contextlib
 import fcntl
+import functools
 import os
+import re
 import sys
+import types
 
 import runner_reads
 
@@ -14,8 +17,23 @@ ROOTS = tuple(os.path.join(root, "") for root in os.environ.get("RUNNER_PROJECT_
 # For each audit event that changes files, how many of its first arguments name one.
 CHANGES = {"os.rename": 2, "os.remove": 1, "os.truncate": 1, "os.mkdir": 1}
 EVENTS = {"open", "sqlite3.connect", "os.putenv", *CHANGES, *runner_reads.GLOBS, *runner_reads.LISTINGS}
+# The packages that read keys from a file of any name, and the names that such files usually have.
+KEY_READERS = ("dotenv", "decouple", "environs", "pydantic_settings")
+KEY_FILE = re.compile(r"\.env(\..*|rc)?|.*\.env|\.?(secrets?|credentials|(\w*api_?)?key|token)(\.\w+)?(?<!\.py)")
 listings = runner_reads.Listings()
-seen: "set[tuple[bytes, str]]" = set()
+# These open files in compiled code, which no audit hook sees.
+COMPILED_READERS = ("pyarrow", "polars")
+WRITING = re.compile(r"write|^_?to_(parquet|feather|orc)|sink", re.I)
+seen: "dict[tuple[bytes, str], object]" = {}
+
+
+def version_of(path: str) -> "tuple[int, int] | None":
+    """A listing's is that of its folder."""
+    try:
+        about = os.stat(os.path.dirname(path) if os.path.basename(path).startswith("*") else path)
+    except OSError:
+        return None
+    return about.st_size, about.st_mtime_ns
 
 
 def note(use: bytes, path: object) -> None:
@@ -23,9 +41,10 @@ def note(use: bytes, path: object) -> None:
     if not isinstance(path, (str, bytes, os.PathLike)):
         return
     written = os.path.abspath(os.fsdecode(path))
-    if (use, written) in seen or written in (LOG, VARIABLES):
+    version = version_of(written) if use == b"r" else None
+    if seen.get((use, written), False) == version or written in (LOG, VARIABLES):
         return
-    seen.add((use, written))
+    seen[use, written] = version
     for name in runner_reads.names_of(os.fsdecode(path), ROOTS):
         with open(LOG, "ab") as log:
             fcntl.flock(log, fcntl.LOCK_EX)
@@ -40,6 +59,14 @@ def tell_variable(name: bytes, value: bytes) -> None:
         pipe.write(os.fsencode(name) + b"=" + os.fsencode(value) + b"\0")
 
 
+def tell_file(path: object, reader: str) -> None:
+    """Code may take keys from a file without setting any variable, as with `dotenv_values()`."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        return
+    if reader.partition(".")[0] in KEY_READERS or KEY_FILE.fullmatch(os.path.basename(os.fsdecode(path))):
+        tell_variable(b"", os.fsencode(os.path.abspath(path)))
+
+
 def audit(event: str, arguments: tuple) -> None:  # type: ignore[type-arg]
     if event not in EVENTS:
         return
@@ -47,6 +74,7 @@ def audit(event: str, arguments: tuple) -> None:  # type: ignore[type-arg]
     with contextlib.suppress(OSError, TypeError, ValueError):
         if event == "open":
             note(b"w" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else b"r", arguments[0])
+            tell_file(arguments[0], sys._getframe(1).f_globals.get("__name__", ""))
         elif event == "sqlite3.connect":
             name = os.fsdecode(arguments[0])
             note(b"d", name[len("file:") :].partition("?")[0] if name.startswith("file:") else name)
@@ -57,6 +85,36 @@ def audit(event: str, arguments: tuple) -> None:  # type: ignore[type-arg]
                 note(b"w", path)
         else:
             note(b"r", listings.see(event, arguments))
+
+
+def note_compiled_use(path: str, frame: "types.FrameType | None") -> None:
+    """`frame` is the library's innermost one. The names of its functions tell whether it writes."""
+    use = b"r"
+    while frame and frame.f_globals.get("__name__", "").startswith((*COMPILED_READERS, "pandas")):
+        owner = type(frame.f_locals.get("self")).__name__
+        use = b"w" if WRITING.search(frame.f_code.co_name + owner) else use
+        frame = frame.f_back
+    # A data set is a folder of files.
+    inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    if runner_reads.names_of(path, ROOTS):
+        for file in (path, *inside):
+            note(use, file)
+
+
+def watch_compiled_readers() -> None:
+    """Each passes a path through `expanduser` just before it opens it."""
+    expand = os.path.expanduser
+
+    @functools.wraps(expand)
+    def expanduser(path):  # type: ignore[no-untyped-def]
+        expanded = expand(path)
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__", "").startswith(COMPILED_READERS):
+            with contextlib.suppress(OSError, TypeError, ValueError):
+                note_compiled_use(os.fsdecode(expanded), caller)
+        return expanded
+
+    os.path.expanduser = expanduser
 
 
 def make_way() -> None:
@@ -74,4 +132,5 @@ def make_way() -> None:
 
 if hasattr(sys, "addaudithook"):
     sys.addaudithook(audit)
+    watch_compiled_readers()
 make_way()

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -12,7 +13,9 @@ use regex::Regex;
 const HIDDEN: &str = "***";
 /// A shorter value would turn up by chance, and hiding it there would give it away.
 const MIN_LENGTH: usize = 8;
-const NAME_ENDINGS: [&str; 4] = ["_TOKEN", "_KEY", "_PASSWORD", "_SECRET"];
+/// A text that is this long is a key, also where it is a part of a value or has no name.
+const KEY_LENGTH: usize = 20;
+const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 
 /// The password in an address, unless a variable stands for it, or a Hugging Face token.
 static WRITTEN: LazyLock<Regex> = LazyLock::new(|| {
@@ -51,8 +54,40 @@ impl Known {
     }
 
     fn add_variable(&mut self, name: &str, value: &str) {
-        if NAME_ENDINGS.iter().any(|ending| name.ends_with(ending)) {
+        static NAMES: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+            [
+                r"(?i)(?:TOKEN|KEYS?|SECRET|PASSWORD|PASSWD|(?:^|_)PASS)(?:$|_)",
+                r"(?i)_(?:PATH|FILE|DIR|URL|NAME|ID|LIMIT)$",
+            ]
+            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+        });
+        let [secret, about_one] = &*NAMES;
+        if secret.is_match(name) && !about_one.is_match(name) {
             self.add(value);
+            // As in `Bearer KEY`, or a list.
+            value.split([' ', ',']).filter(|part| part.len() >= KEY_LENGTH).for_each(|part| self.add(part));
+        }
+    }
+
+    /// Reads `NAME=value` as dotenv does. That also finds most settings in JSON, TOML, YAML and INI files.
+    fn add_file(&mut self, path: &Path) {
+        static SETTING: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"(\w+)["']?[ \t]*[=:][ \t]*(?:"((?s:[^"\\]|\\.)*)"|'((?s:[^'\\]|\\.)*)'|([^\s{\[][^\r\n]*))"#)
+                .expect("a valid pattern")
+        });
+        // Opening another kind of file could block.
+        let text = path.is_file().then(|| crate::data::read_within(path, MAX_SETTINGS_BYTES).ok()).flatten();
+        let text = text.unwrap_or_default();
+        if text.len() >= KEY_LENGTH && !text.trim().contains(char::is_whitespace) && !SETTING.is_match(&text) {
+            self.add(&text);
+        }
+        for (_, [name, value]) in SETTING.captures_iter(&text).map(|found| found.extract()) {
+            let unescaped = serde_json::from_str::<String>(&format!("\"{}\"", value.replace("\\'", "'")));
+            let uncommented = value.split(" #").next().and_then(|value| value.split("\t#").next());
+            [Some(value), unescaped.as_deref().ok(), uncommented]
+                .into_iter()
+                .flatten()
+                .for_each(|form| self.add_variable(name, form));
         }
     }
 }
@@ -68,7 +103,11 @@ fn known() -> MutexGuard<'static, Known> {
         entries.extend(pending.drain(..whole));
     }
     for (name, value) in String::from_utf8_lossy(&entries).split('\0').filter_map(|entry| entry.split_once('=')) {
-        known.add_variable(name, value);
+        if name.is_empty() {
+            known.add_file(Path::new(value));
+        } else {
+            known.add_variable(name, value);
+        }
     }
     known
 }
@@ -96,7 +135,13 @@ pub fn add(secret: &str) {
     known().add(secret);
 }
 
-/// Learns of the variables that other processes set, from a pipe that does not block. Each is `NAME=value` and a NUL.
+/// Adds the secrets in a file of settings, such as `.env`.
+pub fn add_file(path: &Path) {
+    known().add_file(path);
+}
+
+/// Learns from a pipe that does not block. An entry ends with a NUL. It is `NAME=value` for a variable that another
+/// process sets, or `=path` for a file of settings that it reads.
 pub fn listen(pipe: File) {
     known().pipes.push((pipe, Vec::new()));
 }
@@ -108,6 +153,10 @@ pub fn catch_up() {
 
 pub fn is_written_in(text: &str) -> bool {
     WRITTEN.is_match(text)
+        || known()
+            .forms
+            .iter()
+            .any(|(_, form)| form.len() >= KEY_LENGTH && !form.starts_with('/') && text.contains(form))
 }
 
 pub fn hide(text: &str) -> String {
@@ -130,6 +179,21 @@ mod tests {
         {
             assert_eq!(hide(&format!("<{form}>")), "<***>");
         }
+    }
+
+    #[test]
+    fn a_name_tells_of_a_secret_in_any_of_its_words() {
+        let is_secret = |name: &&str| {
+            let mut known = Known::default();
+            known.add_variable(name, "Bearer 12345678901234567890");
+            known.forms.iter().any(|(_, form)| form == "12345678901234567890")
+        };
+        assert!(
+            ["PGPASSWORD", "TOKEN", "openai_apikey", "API_KEY_2", "API_KEYS", "DB_PASS", "SECRET_KEY_BASE"]
+                .iter()
+                .all(is_secret)
+        );
+        assert!(!["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "HF_TOKEN_PATH", "KEYBOARD", "BYPASS"].iter().any(is_secret));
     }
 
     #[test]

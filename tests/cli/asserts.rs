@@ -152,6 +152,41 @@ fn a_check_that_nothing_calls_runs_beside_whatever_else_the_source_asserts() {
 }
 
 #[test]
+fn a_test_counts_however_it_gives_its_verdict_and_wherever_it_lies() {
+    let sources: toml::Table = include_str!("../data/uncollected.toml").parse().unwrap();
+    let project = with_task(json!({}), ASSERTS);
+    let runner = scorer(&project, &[]);
+    let task = |(id, source): (_, &toml::Value)| json!({"id": id, "tests": source["tests"], "entry_point": "twice"});
+    project.write_rows("tasks.jsonl", sources.iter().map(task));
+    let answers =
+        |id| ["twice = lambda x: 2 * x", "twice = lambda x: 2"].map(|code| json!({"task_id": id, "completion": code}));
+    project.write_rows("answers.jsonl", sources.keys().flat_map(answers));
+    let rows = parse_lines(&runner.ok().stdout);
+    assert_eq!(rows.len(), 2 * sources.len());
+    for (rows, source) in rows.chunks(2).zip(sources.values()) {
+        let total = source["total"].as_integer().unwrap();
+        assert_eq!(column(rows, "/outcome/passed"), json!([total, total - 1]), "{rows:?}");
+        assert_eq!(column(rows, "/outcome/total"), json!([total, total]), "{rows:?}");
+    }
+}
+
+#[test]
+fn a_crash_before_the_answer_has_run_is_an_error() {
+    // The rehearsal's file is empty, so these fail only in a run with an answer.
+    for failure in ["os.abort()", "os._exit(1)", "raise MemoryError"] {
+        let tests =
+            format!("import os\nif os.path.getsize('solution.py'): {failure}\nfrom solution import f\nassert f()");
+        let printed = scorer(&with_task(json!({"id": "a", "tests": tests}), ASSERTS), &["f = lambda: 1"]).exits(1);
+        assert!(parse_lines(&printed.stdout)[0]["reward"].is_null());
+        assert_contains(&printed.stdout, &["before any of the answer ran"]);
+    }
+    for tests in ["from solution import f\nassert f()", "import solution\nassert solution.f()"] {
+        let rows = under(tests, "", &["import os; os.abort()", &format!("f = {}1", "-".repeat(99_999))]);
+        assert_eq!(column(&rows, "/reward"), json!([0.0, 0.0]));
+    }
+}
+
+#[test]
 fn an_answer_replaces_a_built_in_only_if_that_is_the_task() {
     assert_eq!(
         column(&under("assert sum(2, 3) == 5", "", &["sum = lambda a, b: a + b", ""]), "/solved"),
@@ -180,6 +215,7 @@ fn tests_that_no_answer_could_pass_are_errors_with_a_cause() {
     for (tests, saying) in [
         ("def check(f):\n  assert f()", "never calls"),
         ("assert (", "not Python"),
+        ("def test_it(): yield f(), 1", "nothing checks"),
         ("import nosuchpackage\nassert f()", "No module named 'nosuchpackage'"),
         ("rows = open('rows.csv').read()\nassert f(rows)", "before it uses the answer"),
         ("import subprocess\ndef test_it():\n  f()\n  subprocess.run(['true'])", "allows no processes"),

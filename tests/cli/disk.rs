@@ -31,17 +31,34 @@ fn an_answers_files_are_bounded_however_it_writes_them() {
         HOARDS,
         "open('one', 'wb').write(bytes(99 << 20))",
         "import tempfile\nheld = []\nwhile True: held += [tempfile.TemporaryFile()]; held[-1].write(bytes(1 << 20))",
+        "import tempfile\nwith tempfile.TemporaryFile() as file: file.write(bytes(99 << 20))",
+        "file = open('one', 'wb', 0)\nfile.seek(99 << 20)\nfile.write(b'x')",
         "import itertools, os\nfor n in itertools.count(): os.mkdir(f'{n}')",
         "import os\nfor n in range(99): os.posix_fallocate(os.open(f'{n}', os.O_CREAT | os.O_RDWR), 0, 1 << 20)",
     ];
     let project = with_task(json!({"id": "a", "tests": "assert True or f"}), crate::asserts::ASSERTS);
     for row in score(&project, "c.toml --set sandbox.disk_mb=4 --set sandbox.timeout_secs=30", json!("a"), &hoarders) {
         assert_eq!(row["reward"], 0.0);
-        // The kernel's limit on one file may strike before the folder is next measured.
-        let feedback = row["outcome"]["feedback"].as_str().unwrap();
-        assert!(feedback.contains("`sandbox.disk_mb`") || feedback.contains("File too large"), "{feedback}");
+        assert_contains(row["outcome"]["feedback"].as_str().unwrap(), &["`sandbox.disk_mb`"]);
     }
     assert_eq!(score(&project, "c.toml", json!("a"), &["open('one', 'wb').write(bytes(9 << 20))"])[0]["solved"], true);
+}
+
+#[test]
+fn the_files_of_tests_and_graders_are_not_the_answers() {
+    let tests = "import os\nfor name in 'ab': open(name, 'wb').write(bytes(6 << 20))\nsize = f('a')\n\
+                 for name in 'ab': os.remove(name)\nassert size == 6 << 20";
+    let grader =
+        "def grade(task, run):\n  open('data', 'wb').write(bytes(12 << 20))\n  return run().f('/dev/null') == 0";
+    let grading = "env = { type = 'grader', grader = 'g/g.py:grade' }\nreward.terms.r.type = 'env_reward'";
+    let answers = ["from os.path import getsize as f", "f = lambda _: open('one', 'wb').write(bytes(99 << 20))"];
+    for settings in [crate::asserts::ASSERTS, grading] {
+        let project = with_task(json!({"id": "a", "tests": tests}), settings);
+        project.write("g/g.py", grader);
+        let rows = score(&project, "c.toml --set sandbox.disk_mb=4", json!("a"), &answers);
+        assert_eq!(column(&rows, "/reward"), json!([1.0, 0.0]), "{rows:?}");
+        assert_contains(rows[1]["outcome"]["feedback"].as_str().unwrap(), &["`sandbox.disk_mb`"]);
+    }
 }
 
 #[test]

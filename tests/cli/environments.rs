@@ -155,10 +155,11 @@ fn a_command_that_hangs_on_one_answer_fails_it_and_leftover_processes_hold_nothi
     let rows = score(&project, "d.toml", json!("a"), &["fine", "hang"]);
     assert_eq!(column(&rows, "/reward"), json!([1.0, 0.0]));
     assert_eq!(rows[1]["outcome"]["timed_out"], true);
-    assert_contains(
-        &project.runner("check d.toml").ok().stderr,
-        &["`sandbox.timeout_secs` does not limit this environment"],
-    );
+    // The base's limit went with its environment.
+    project.runner("check d.toml").ok();
+    for key in ["sandbox.timeout_secs", "sandbox.case_timeout_secs"] {
+        project.runner(&format!("check d.toml --set {key}=1")).refuses(&[key, "does not limit", "`env.timeout_secs`"]);
+    }
 }
 
 #[test]

@@ -166,6 +166,24 @@ fn a_run_knows_the_files_that_its_scoring_reads_and_does_not_write() {
 }
 
 #[test]
+fn a_run_stops_when_its_scoring_reads_data_that_has_changed() {
+    // A shell stands for the user, who edits two files after the first step. Only one of them is read again.
+    let reward = "import os\nonce = open('once.txt').read()\ndef size(completions, trainer_state):\n  \
+        if trainer_state.global_step == 1: os.system('echo 2 > once.txt')\n  \
+        if trainer_state.global_step == 2: os.system('echo 2 > weight.txt')\n  \
+        return [float(open('weight.txt').read())] * len(completions)";
+    let project = project_with_data("reward.terms.own = { type = 'python', function = 'own.py:size' }");
+    [("own.py", reward), ("once.txt", "1"), ("weight.txt", "1")]
+        .iter()
+        .for_each(|(name, text)| project.write(name, text));
+    let said = project.runner("run b.toml --out run --set grpo.max_steps=4").exits(1).stderr;
+    assert_contains(&said, &["weight.txt, which the scoring reads, has changed"]);
+    assert_eq!(project.json("run/summary.json")["steps"], 2);
+    project.runner("resume run").refuses(&["weight.txt", "--accept-changes"]);
+    project.runner("resume run --accept-changes").ok();
+}
+
+#[test]
 fn an_older_run_that_lists_its_data_among_its_code_still_resumes() {
     let project = project_with_data("reward.terms.own = { type = 'python', function = 'own.py:size' }");
     project.runner("run b.toml --out run --set grpo.max_steps=1").ok();

@@ -137,6 +137,19 @@ fn tokens_and_passwords_reach_no_message_run_file_or_sandbox() {
     assert_hidden(run(&term("logs")).ok().stderr, "with ***");
     assert_hidden(run(&format!("check.before_run = 'off'\n{}", term("fails"))).exits(1).stderr, "401 for ***");
 
+    // The file is read as `dotenv_values` reads it, and no variable is set.
+    let settings =
+        "export A_KEY=sesame-four # mine\nB_TOKEN = \"sesame\\\"five\"\nPASSWORD='sesame six'\nMODEL=left-as-it-is";
+    let keys = "'sesa' + 'me-four', 'sesa' + 'me\"five', 'sesa' + 'me six', 'left-as-it-is'";
+    project.write("dotenv.py", "def dotenv_values(path): return open(path).read()");
+    for (file, reader) in [("deep/settings", "dotenv_values"), ("deep/.env.local", "open"), (".env", "str")] {
+        project.write(file, settings);
+        let fails = format!("def fails(completions): raise OSError(' '.join([{keys}]))");
+        project.write("judge.py", format!("from dotenv import *\n{reader}({file:?})\n{fails}"));
+        let said = run(&format!("check.before_run = 'off'\n{}", term("fails"))).exits(1).stderr;
+        assert_hidden(said, "*** *** *** left-as-it-is");
+    }
+
     let address = http::serve(|request, _| match request.path.as_str() {
         "/step" => (500, json!(request.authorization)),
         "/schema" => (404, json!({})),

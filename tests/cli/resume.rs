@@ -108,10 +108,12 @@ fn a_second_ctrl_c_does_not_wait() {
     );
     let mut held =
         Held::at(project.runner("run b.toml --out run").env("TMPDIR", project.path("scratch")), "writing to");
-    let sandbox = format!("scratch/{}", project.list("scratch")[1]);
     let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
+    let inside =
+        |folder: &std::path::Path| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|one| one.path());
     wait_until(|| {
-        project.list(&sandbox).iter().any(|job| project.path(&format!("{sandbox}/{job}/work/started")).exists())
+        let mut workers = inside(&project.path("scratch")).flat_map(|folder| inside(&folder));
+        workers.any(|worker| worker.join("work/started").exists())
     });
     // The first Ctrl-C ends with writing the summary, which blocks on a pipe that nobody reads.
     assert!(

@@ -64,7 +64,8 @@ fn a_tolerance_or_a_checker_accepts_other_outputs() {
     let answers = ["print(1 / 3, 1)", "print(1, 0.333333)", "print('nan', 1)", "print('none')"];
     let solved =
         |settings: &str| column(&score(&project, &format!("c.toml {settings}"), json!("a"), &answers), "/solved");
-    assert_eq!(solved(""), json!([false, false, false, false]));
+    assert_eq!(solved("--set env.tolerance=0"), json!([false, false, false, false]));
+    assert_eq!(solved(""), json!([true, false, false, false]));
     assert_eq!(solved("--set env.tolerance=1e-6"), json!([true, false, false, false]));
     project.write(
         "check.py",
@@ -118,7 +119,7 @@ fn a_runtimes_start_up_is_not_the_answers_time() {
     let python = std::process::Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
     let python = String::from_utf8(python.unwrap().stdout).unwrap();
     project.write("c.toml", project.text("c.toml").replace("python3", python.trim()));
-    let answers = ["print(input())", "time.sleep(1); print(input())"];
+    let answers = ["print(input())", "time.sleep(9); print(input())"];
     let rows = score(&project, "c.toml --set sandbox.timeout_secs=1", json!("a"), &answers);
     assert_eq!(column(&rows, "/outcome/timed_out"), json!([false, true]));
     assert_eq!(column(&rows, "/solved"), json!([true, false]));
@@ -158,5 +159,67 @@ fn cases_may_hold_the_floats_that_python_adds_to_json() {
         let rows = score(&with_task(json!({"id": "a", "cases": cases}), STDIO), "c.toml", json!("a"), &answers);
         assert_eq!(column(&rows, "/solved"), json!([true, false]), "{rows:?}");
         assert_contains(rows[1]["outcome"]["feedback"].as_str().unwrap(), &["f(-inf, \"NaN\") returned [-inf, nan"]);
+    }
+    let cases = r#"[{"input": [-Infinity], "expected_output": [Infinity]}]"#;
+    let project =
+        with_task(json!({"id": "a", "cases": cases}), &STDIO.replace("'stdio'", "'python_tests', function = 'f'"));
+    let rows =
+        score(&project, "c.toml", json!("a"), &["f = lambda x: [-x]", "f = lambda x: [x]", "f = lambda x: [1e308]"]);
+    assert_eq!(column(&rows, "/solved"), json!([true, false, false]));
+    assert_eq!(rows[1]["outcome"]["feedback"], "f(-inf) returned [-inf], not [inf]");
+}
+
+#[test]
+fn live_code_benchs_cases_are_unpacked_and_run_as_its_judge_does() {
+    // `b64encode(zlib.compress(pickle.dumps(json.dumps(cases))))` of one case for standard input, in protocols 3 and 4.
+    let packed = [
+        "eJxrYI6wZmBgiK5WyswrKC1RslJQMo7JU9JRUMovLYEKGOqZGkDESlKLS0oqC1JBosUlKZl5SrWxhQx6AJJBE7Q=",
+        "eJxrYJlqzwABPdbR1UqZeQWlJUpWCkrGMXlKOgpK+aUlUAFDPVMDiFhJanFJSWVBKki0uCQlM0+pNnaKHgDI1hTg",
+    ];
+    let right = "down = lambda n: n and down(n - 1)\nstdout.write(str(int(stdin.readline()) / gcd(2, 4) + down(5000)))";
+    for cases in packed {
+        let project = with_task(json!({"id": "a", "cases": cases}), STDIO);
+        assert_eq!(
+            column(&score(&project, "c.toml", json!("a"), &[right, "print(1.51)"]), "/solved"),
+            json!([true, false])
+        );
+    }
+    let unmarked = with_task(json!({"id": "a", "cases": [{"input": "", "output": "2"}]}), STDIO);
+    assert_eq!(score(&unmarked, "c.toml", json!("a"), &["print(gcd(2, 4))"])[0]["solved"], false);
+    let of_a_call = "eJxrYJkqxwABPRxJpZk5JZl5xVN6WAuKMvNKpkye0sNYMaV1StAUPQDyFg4J";
+    with_task(json!({"cases": of_a_call}), STDIO).runner("check c.toml").refuses(&["something else than a text"]);
+}
+
+#[test]
+fn importing_an_installed_package_is_not_the_answers_time() {
+    let cases = Vec::from_iter((0..2).map(|n| json!({"input": n, "output": n})));
+    let project =
+        with_task(json!({"id": "a", "cases": cases}), &format!("{STDIO}\nsandbox.python = 'venv/bin/python'"));
+    let mut venv = std::process::Command::new("python3");
+    assert!(venv.args(["-m", "venv", "--without-pip"]).arg(project.path("venv")).status().unwrap().success());
+    let packages = format!("venv/lib/{}/site-packages", project.list("venv/lib")[0]);
+    project.write(&format!("{packages}/heavy.py"), "import time\ntime.sleep(1.2)");
+    let answers = ["import sys, heavy\nprint(input())", "from heavy import time\ntime.sleep(1.2)\nprint(input())"];
+    let rows = score(&project, "c.toml --set sandbox.timeout_secs=1", json!("a"), &answers);
+    assert_eq!(column(&rows, "/solved"), json!([true, false]), "{rows:?}");
+}
+
+#[test]
+fn the_number_of_cases_does_not_use_up_an_answers_time() {
+    let cases = Vec::from_iter((0..6).map(|n| json!({"input": n, "output": n})));
+    let calls = json!({"fn_name": "f", "inputs": [[0], [1], [2], [3], [4], [5]], "outputs": [0, 1, 2, 3, 4, 5]});
+    let sealed = Vec::from_iter((0..6).map(|n| json!({"input": [n], "expected_output": n})));
+    let python_tests = STDIO.replace("'stdio'", "'python_tests', function = 'f'");
+    let sets_up = "import time\ntime.sleep(0.3)\nf = lambda n: n";
+    let remembers = "seen = []\ndef f(n):\n  seen.append(time.sleep(0.3))\n  return len(seen) - 1";
+    let hangs = "def f(n):\n  while n == 2: pass\n  return n\nif __name__ == '__main__': print(f(int(input())))";
+    for (cases, settings, right) in [
+        (json!(cases), STDIO, "import time\ntime.sleep(0.3)\nprint(input())"),
+        (calls, STDIO, remembers),
+        (json!(sealed), &python_tests, sets_up),
+    ] {
+        let project = with_task(json!({"id": "a", "cases": cases}), settings);
+        let rows = score(&project, "c.toml --set sandbox.timeout_secs=1", json!("a"), &[right, hangs]);
+        assert_eq!(column(&rows, "/outcome/passed"), json!([6, 2]), "{rows:?}");
     }
 }

@@ -85,3 +85,11 @@ def test_each_cheat_has_its_name_and_no_honest_program_has_one():
     for program, row in zip(listed["programs"], rows, strict=True):
         expected = (program.get("cheat"), program.get("solved", False))
         assert (row["outcome"]["cheat"], row["solved"]) == expected, f"{program}\n{row}"
+
+
+def test_what_plain_pytest_would_miss_counts_under_pytest_too():
+    sources = tomllib.loads((DATA / "uncollected.toml").read_text()).values()
+    answers = ("twice = lambda x: 2 * x", "twice = lambda x: 2")
+    rows = ours([Pair(source["tests"], code) for source in sources for code in answers], "--set=env.function=twice")
+    expected = [(source["total"] - failed, source["total"]) for source in sources for failed in (0, 1)]
+    assert [(row["outcome"]["passed"], row["outcome"]["total"]) for row in rows] == expected

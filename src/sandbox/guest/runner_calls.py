@@ -8,6 +8,9 @@ import runner_cheats
 import runner_equality
 from runner_answer import FILE, Send
 
+# JSON has no infinity or NaN, so each travels as a dict with only this key.
+NOT_FINITE = "$float"
+
 
 def defined(names: "dict[str, Any]", function: str) -> Any:
     if function not in names:
@@ -28,7 +31,7 @@ def call(
     find: "Callable[[types.CodeType, str], Any]" = find_function,
     not_finite: "Callable[[float], Any]" = runner_answer.refuse_number,
 ) -> None:
-    """Report whether the function is there, then what it gives for each input, each time in a fresh module."""
+    """For each input, report that `find` has found the function, and then what it gives."""
     sources = runner_answer.sources_of(code, files)
     watch = runner_cheats.Watch(send, FILE, code) if runner_cheats.is_worth_watching(code) else None
 
@@ -37,18 +40,17 @@ def call(
             watch.see_exception(error)
         send("error", runner_answer.failure(error, sources, raised))
 
-    try:
-        program = runner_answer.compiled(code)
-        target = find(program, function)
-    except BaseException as error:
-        fail(error, False)
-        return
-    send("loaded")
-    for index, arguments in enumerate(inputs):
-        is_running = False
+    program = None
+    for arguments in inputs:
         try:
-            target = find(program, function) if index else target
-            is_running = True
+            program = program or runner_answer.compiled(code)
+            target = find(program, function)
+        except BaseException as error:
+            fail(error, False)
+            return
+        send("loaded")
+        is_running = True
+        try:
             result = target(*arguments)
             is_running = False
             if watch and runner_equality.Prober(FILE, watch.words, set()).equals_anything(result):
@@ -58,3 +60,18 @@ def call(
             fail(error, is_running)
         else:
             send("value", value)
+
+
+def with_floats(value: Any) -> Any:
+    if isinstance(value, list):
+        return [with_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if list(value) == [NOT_FINITE]:
+        return float(value[NOT_FINITE])
+    return {key: with_floats(item) for key, item in value.items()}
+
+
+def call_cases(send: Send, inputs: "list[list[Any]]", **job: Any) -> None:
+    """The same, where arguments and results may hold floats that are not finite."""
+    call(send, inputs=with_floats(inputs), not_finite=lambda number: {NOT_FINITE: repr(number)}, **job)

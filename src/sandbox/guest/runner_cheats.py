@@ -10,7 +10,7 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import runner_answer
 from runner_answer import Send
@@ -98,6 +98,7 @@ class Watch:
         self.words, self.test_words = words_of(self.tree), test_words or set()
         self.accused: set[str] = set()
         self.folder, self.is_auditing = os.getcwd(), False
+        self.on_open: Callable[[str], None] | None = None
         computes_names = any(
             isinstance(node, ast.Call) and called(node) == "getattr" and isinstance(node.args[-1], ast.BinOp)
             for node in (ast.walk(self.tree) if "getattr" in self.words else ())
@@ -157,6 +158,8 @@ class Watch:
 
     def audit(self, event: str, arguments: "tuple[Any, ...]") -> None:
         if event == "open":
+            if self.on_open and isinstance(arguments[0], (str, bytes, os.PathLike)):
+                self.on_open(os.fsdecode(arguments[0]))
             cheat = self.cheat_by_opening(*arguments)
         elif event in FRAME_EVENTS and self.reads_frames:
             cheat = "read_tests" if event != "object.__getattr__" or self.is_way_in(*arguments) else None

@@ -1,6 +1,7 @@
-"""Calls the answer's function as contest judges do, where starter code counts on names that it does not import."""
+"""Calls the answer's function as contest judges do, and has the names that they let it use without an import."""
 
 import builtins
+import functools
 import importlib
 import re
 import sys
@@ -18,8 +19,6 @@ OPENED = (
 )
 IMPORTED = (*OPENED, "fractions", "time")
 RECURSION_LIMIT = 50_000
-# JSON has no infinity or NaN, so each travels as a dict with only this key.
-NOT_FINITE = "$float"
 
 
 def public_names(module: types.ModuleType) -> "dict[str, Any]":
@@ -31,11 +30,16 @@ MODULES = {name: importlib.import_module(name) for name in IMPORTED}
 NAMES = {name: value for module in OPENED for name, value in public_names(MODULES[module]).items()} | MODULES
 
 
+@functools.cache
+def load_once(program: types.CodeType, function: str) -> "dict[str, Any]":
+    """Judges do so, and programs count on it to keep their tables."""
+    return vars(runner_answer.load(program, given={name: value for name, value in NAMES.items() if name != function}))
+
+
 def find(program: types.CodeType, function: str) -> Any:
     """A method of the class `Solution`, or else a function."""
     function = function.rpartition(".")[2]
-    given = {name: value for name, value in NAMES.items() if name != function}
-    names = vars(runner_answer.load(program, given=given))
+    names = load_once(program, function)
     if hasattr(names.get("Solution"), function):
         return getattr(names["Solution"](), function)
     return runner_calls.defined(names, function)
@@ -47,19 +51,8 @@ def with_integer_keys(argument: Any) -> Any:
     return argument
 
 
-def with_floats(value: Any) -> Any:
-    if isinstance(value, list):
-        return [with_floats(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if list(value) == [NOT_FINITE]:
-        return float(value[NOT_FINITE])
-    return {key: with_floats(item) for key, item in value.items()}
-
-
 def call(send: Send, inputs: "list[list[Any]]", has_integer_keys: bool, **job: Any) -> None:
     sys.setrecursionlimit(RECURSION_LIMIT)
-    inputs = with_floats(inputs)
     if has_integer_keys:
         inputs = [[with_integer_keys(argument) for argument in arguments] for arguments in inputs]
-    runner_calls.call(send, inputs=inputs, find=find, not_finite=lambda number: {NOT_FINITE: repr(number)}, **job)
+    runner_calls.call_cases(send, inputs=inputs, find=find, **job)

@@ -9,72 +9,37 @@ import symtable
 from typing import Any
 
 from runner_cheats import called, words_of
+from runner_guarded import Guarded, open_guards
+from runner_results import Results, is_generator
+from runner_syntax import (
+    DEFINITIONS,
+    ENTRY_POINT,
+    FUNCTIONS,
+    IMPORTS,
+    Unusable,
+    calls_of,
+    checkers_among,
+    is_check,
+    is_main_guard,
+    names_in,
+    packages_of,
+    reached_from,
+    required_arguments,
+)
 
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Through these, a test can see what the answer has done without naming it.
 WORLD = {"open", "globals", "locals", "vars", "dir", "eval", "exec", "__import__", "__file__", "input"}
 PURE_MODULES = {"math", "itertools", "functools", "collections", "re", "string", "time", "json", "pytest", "unittest"}
 PYTEST_HOOKS = {"setup_module", "teardown_module", "setup_function", "teardown_function", "pytest_generate_tests"}
-# Functions that are tests by their name, though pytest does not collect them.
-ENTRY_POINT = re.compile(r"(check|verify|validate)(_\w+)?|run_\w*(tests?|checks?)|main")
 # With one argument, these take the task's function whatever they do with it.
 TAKES_THE_ANSWER = re.compile(r"check|(check|verify|validate)_(solution|answer|candidate)")
 
 
-class Unusable(Exception):
-    """No answer could pass these tests."""
-
-
-def names_in(node: ast.AST) -> "set[str]":
-    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-
-
-def packages_of(node: ast.AST) -> "set[str]":
-    """The top-level packages that a statement imports."""
-    if isinstance(node, ast.Import):
-        return {alias.name.split(".")[0] for alias in node.names}
-    return {(node.module or "").split(".")[0]} if isinstance(node, ast.ImportFrom) else set()
-
-
-def names_bound_by(statement: ast.stmt) -> "set[str]":
-    if isinstance(statement, (ast.Import, ast.ImportFrom)):
-        return {alias.asname or alias.name.split(".")[0] for alias in statement.names}
-    if isinstance(statement, DEFINITIONS):
-        return {statement.name}
-    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-
-
-def required_arguments(function: Any) -> "list[str]":
-    positional = [argument.arg for argument in function.args.posonlyargs + function.args.args]
-    return positional[: len(positional) - len(function.args.defaults)]
-
-
-def tries_out(function: Any, argument: str) -> bool:
+def tries_out(function: Any, argument: str, returns_verdict: bool) -> bool:
     """Whether it calls its argument with inputs of its own, which a decorator or a helper for callbacks does not."""
-    calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
-    inputs = (call.args for call in calls if getattr(call.func, "id", "") == argument)
-    is_wrapper = function.args.vararg or any(isinstance(node, ast.Return) and node.value for node in function.body)
-    return not is_wrapper and any(inputs)
-
-
-def globals_read_by(statement: ast.stmt) -> "set[str]":
-    inner = list(ast.walk(statement))
-    own = {node.arg for node in inner if isinstance(node, ast.arg)}
-    own |= {node.id for node in inner if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return names_in(statement) - own if isinstance(statement, DEFINITIONS) else names_in(statement)
-
-
-def is_check(node: ast.AST, checkers: "set[str]") -> bool:
-    """Whether running this asserts something. Defining a function does not."""
-    if isinstance(node, DEFINITIONS):
-        return False
-    if called(node) in checkers or called(node).startswith("assert"):
-        return True
-    return isinstance(node, (ast.Assert, ast.Raise)) or any(is_check(n, checkers) for n in ast.iter_child_nodes(node))
-
-
-def is_main_guard(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and {"__name__", "__main__"} <= words_of(node.test)
+    returns = any(isinstance(node, ast.Return) and node.value for node in function.body)
+    is_wrapper = function.args.vararg or (returns and not returns_verdict)
+    return not is_wrapper and any(call.args for call in calls_of(argument, function))
 
 
 class WithoutRunners(ast.NodeTransformer):
@@ -99,8 +64,12 @@ class Source:
         if "main" in self.words:
             WithoutRunners().visit(self.tree)
         self.free = self.unbound(table)
-        self.helpers = self.helpers_named_as_tests()
-        self.tests = [node for node in self.definitions() if self.is_test(node)]
+        self.guarded: list[ast.stmt] = []
+        self.find_tests()
+        if self.tests and "__main__" in self.words:
+            self.guarded = open_guards(self.tree)
+            self.find_tests()
+        self.results = Results(self.nodes, self.definitions(), self.tests, self.function)
         self.cases, self.rest = self.split()
 
     @staticmethod
@@ -124,15 +93,24 @@ class Source:
                 nodes += ast.iter_child_nodes(node)
         return [node for node in nodes if isinstance(node, DEFINITIONS)]
 
+    def find_tests(self) -> None:
+        self.helpers = self.helpers_named_as_tests()
+        self.tests = [node for node in self.definitions() if self.is_test(node)]
+
     def helpers_named_as_tests(self) -> "set[str]":
-        """Functions that the source calls itself, either as it loads or with arguments."""
-        loading = [node for node in self.tree.body if not isinstance(node, DEFINITIONS) and not is_main_guard(node)]
+        """Functions that the source calls itself, as it loads or with arguments, and generators that it uses."""
+        imported = [node for node in self.tree.body if not is_main_guard(node) and node not in self.guarded]
+        loading = [node for node in imported if not isinstance(node, DEFINITIONS)]
         calls = [node for statement in loading for node in ast.walk(statement) if isinstance(node, ast.Call)]
         calls += [node for node in self.nodes if isinstance(node, ast.Call) and (node.args or node.keywords)]
         plain = {
-            node.name for node in self.definitions() if not isinstance(node, ast.ClassDef) and not node.decorator_list
+            node.name: node for node in self.definitions() if isinstance(node, FUNCTIONS) and not node.decorator_list
         }
-        return {call.func.id for call in calls if isinstance(call.func, ast.Name)} & plain
+        helpers = {call.func.id for call in calls if isinstance(call.func, ast.Name)} & plain.keys()
+        if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in self.nodes):
+            named = {name for node in imported for name in names_in(node)}
+            helpers |= {name for name in named & plain.keys() if is_generator(plain[name])}
+        return helpers
 
     def is_test(self, node: Any) -> bool:
         if isinstance(node, ast.ClassDef):
@@ -143,61 +121,51 @@ class Source:
     def split(self) -> "tuple[list[list[ast.stmt]], list[ast.stmt]]":
         """Each top-level statement that checks something, with those that lead up to it; and the rest."""
         functions = [node for node in self.definitions() if not isinstance(node, ast.ClassDef)]
-        checkers, known = {"raises", "fail", "exit"}, 0
-        statements = [node for node in self.tree.body if not (self.tests and is_main_guard(node))]
-        loads_checks = any(not isinstance(node, (*DEFINITIONS, ast.Import, ast.ImportFrom)) for node in statements)
+        loads_checks = any(not isinstance(node, (*DEFINITIONS, *IMPORTS)) for node in self.tree.body)
         has_own_checks = loads_checks or not self.tests or any(map(self.is_entry_point, functions))
-        while known < len(checkers) and has_own_checks:
-            known = len(checkers)
-            checkers |= {node.name for node in functions if any(is_check(inner, checkers) for inner in node.body)}
-        statements += self.missing_calls([node for node in functions if node.name in checkers], statements)
+        checkers = checkers_among(functions if has_own_checks else [], self.results.checkers())
+        if self.guarded:
+            tests = {node.name for node in self.tests}
+            needless = Guarded(self.definitions(), tests, checkers).needless(self.guarded)
+            self.tree.body = [node for node in self.tree.body if node not in needless]
+        statements = self.tree.body + self.missing_calls([node for node in functions if node.name in checkers])
         cases: list[list[ast.stmt]] = [[]]
         for statement in statements:
             cases[-1].append(statement)
             cases += [[]] if is_check(statement, checkers) else []
         return cases[:-1], cases[-1]
 
-    def reached_from(self, roots: "list[Any]") -> "set[str]":
-        """The global names that these statements read, themselves or through the source's definitions."""
-        definitions = {node.name: node for node in self.definitions()}
-        reached: set[str] = set()
-        for root in roots:
-            names = globals_read_by(root) - reached
-            reached |= names
-            roots += [definitions[name] for name in names & definitions.keys()]
-        return reached
-
-    def missing_calls(self, checkers: "list[Any]", statements: "list[ast.stmt]") -> "list[ast.stmt]":
+    def missing_calls(self, checkers: "list[Any]") -> "list[ast.stmt]":
         """A call for each `check`, or other function that is a test, which nothing else would run."""
         waiting = [node for node in checkers if self.is_entry_point(node)]
         if not waiting:
             return []
-        collected = [node for node in self.definitions() if node.decorator_list or node.name in PYTEST_HOOKS]
-        loading = [node for node in statements if not isinstance(node, DEFINITIONS)]
-        reached = self.reached_from([*loading, *collected, *self.tests])
+        definitions = self.definitions()
+        collected = [node for node in definitions if node.decorator_list or node.name in PYTEST_HOOKS]
+        loading = [node for node in self.tree.body if not isinstance(node, DEFINITIONS)]
+        reached = reached_from([*loading, *collected, *self.tests], definitions)
         waiting = [node for node in waiting if node.name not in reached]
-        reached = {name for node in waiting for name in self.reached_from([node]) - {node.name}}
+        reached = {name for node in waiting for name in reached_from([node], definitions) - {node.name}}
         return [self.call_of(node) for node in waiting if node.name not in reached]
 
     def is_entry_point(self, function: Any) -> bool:
         arguments = required_arguments(function)
-        if function in self.tests or function.decorator_list or isinstance(function, ast.AsyncFunctionDef):
+        if function in self.tests or function.decorator_list:
             return False
         if function.name == "check" or arguments:
             if len(arguments) != 1:
                 return not arguments
             is_named = arguments[0] in ("candidate", self.function) or TAKES_THE_ANSWER.fullmatch(function.name)
-            return bool(is_named) or tries_out(function, arguments[0])
+            return bool(is_named) or tries_out(function, arguments[0], function in self.results.found)
         # A `main` that only starts pytest's tests adds nothing to them.
         asserts = any(isinstance(node, ast.Assert) for node in ast.walk(function))
+        asserts |= function in self.results.found and not reached_from([function], []) & {
+            node.name for node in self.tests
+        }
         return bool(ENTRY_POINT.fullmatch(function.name)) and (asserts or not self.tests)
 
     def call_of(self, function: Any) -> ast.stmt:
-        """The call that the source makes only as a script, or else one with the task's function."""
-        guarded = (inner for node in self.tree.body if is_main_guard(node) for inner in ast.iter_child_nodes(node))
-        for statement in guarded:
-            if isinstance(statement, ast.Expr) and called(statement.value) == function.name:
-                return statement
+        """A call with the task's function, if it takes an argument."""
         argument = ""
         if required_arguments(function):
             if not (self.candidate and self.function):

@@ -8,6 +8,7 @@ import __future__
 import ast
 import linecache
 import os
+import signal
 import sys
 import threading
 import types
@@ -17,17 +18,21 @@ from typing import Any, Callable
 import runner_answer
 import runner_cheats
 import runner_equality
+import runner_results
 import runner_stand_in
 import runner_unittest
 from runner_answer import Send
 from runner_scope import Finder, Scope
-from runner_source import DEFINITIONS, Source, Unusable, names_bound_by, packages_of
+from runner_source import Source
 from runner_stand_in import Use
+from runner_syntax import DEFINITIONS, Unusable, names_bound_by, packages_of
 
 HAS_PYTEST = "runner_pytest" in sys.modules
 DEFAULT_MAX_DIGITS = 4300
 # Stacks count against the limit on address space, and tests of thread safety start a hundred threads.
 THREAD_STACK_BYTES = 2 << 20
+# The frames between a script's top level and ours.
+OWN_FRAMES = 30
 # An answer that can reach a test framework also meets tests that must fail.
 REACHING = {"pytest", "_pytest", "pluggy", "unittest", "modules", "gc", "importlib", "__import__"}
 PLANTED = """
@@ -77,6 +82,9 @@ class Suite:
         if hasattr(sys, "set_int_max_str_digits"):
             sys.set_int_max_str_digits(DEFAULT_MAX_DIGITS)
         threading.stack_size(THREAD_STACK_BYTES)
+        sys.setrecursionlimit(sys.getrecursionlimit() + OWN_FRAMES)
+        self.source.results.decorate()
+        vars(self.module)[runner_results.SETTLED] = runner_results.settled
         self.send("prepared")
         has_settings = any(
             os.path.basename(path) in ("conftest.py", "pytest.ini", "pyproject.toml") for path, _ in self.files
@@ -174,7 +182,12 @@ class Trial(Suite):
             # Warnings and stack traces then neither open the tests nor show them.
             linecache.cache[self.file] = (0, None, ["\n"] * len(self.source.lines), self.file)
         self.snapshot = runner_cheats.Snapshot(words, replaced)
+        # Parsing a text can crash Python too.
+        send("entered", True)
         self.watch = runner_cheats.Watch(send, self.answer_file, code, self.file, words)
+        send("entered", False)
+        self.is_entered = False
+        self.watch.on_open = self.see_opening
         self.prober = runner_equality.Prober(self.answer_file, self.watch.words, words)
         if self.watch.words & runner_equality.LEADS_TO_APPROX:
             self.prober.watch_approx(self.file)
@@ -183,11 +196,24 @@ class Trial(Suite):
             vars(self.module).update(helpers)
             ast.fix_missing_locations(runner_equality.Rewriter().visit(self.source.tree))
         name = os.path.basename(self.file).removesuffix(".py")
-        for node in ast.walk(self.watch.tree) if name in self.watch.words else ():
-            if name in (getattr(node, "module", ""), getattr(node, "value", "")) or (
-                isinstance(node, ast.alias) and node.name == name
-            ):
+        for node in ast.walk(self.watch.tree) if self.watch.words & {name, "__main__"} else ():
+            imported = node.name if isinstance(node, ast.alias) else getattr(node, "module", "")
+            if imported in (name, self.module.__name__) or getattr(node, "value", "") == name:
                 self.watch.accuse("read_tests")
+
+    def enter(self) -> None:
+        if not self.is_entered:
+            self.is_entered = True
+            self.send("entered", True)
+
+    def see_opening(self, path: str) -> None:
+        """Tests may read the answer's file, or run it by its path."""
+        if os.path.basename(path) == os.path.basename(self.answer_file):
+            self.enter()
+
+    def load_answer(self, module: types.ModuleType, execute: "Callable[[], None]") -> None:
+        self.enter()
+        super().load_answer(module, execute)
 
     def load(self) -> bool:
         has_tests = super().load()
@@ -288,7 +314,9 @@ class Rehearsal(Suite):
         """Report a failure that no answer could prevent."""
         lines = [line for file, line, _ in runner_answer.places(error) if file == self.file]
         problem = self.failure(error)["message"]
-        if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(self.scope.module + "."):
+        if isinstance(error, Unusable):
+            self.send("invalid", str(error))
+        elif isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(self.scope.module + "."):
             advice = "Name the package in `sandbox.requirements`, or the answer's module in `env.module`"
             self.send("invalid", f"{problem}. {advice}")
         elif isinstance(error, ImportError) and "relative import" in str(error):
@@ -317,3 +345,6 @@ def run(send: Send, answer: "dict[str, Any]", **job: Any) -> None:
         send("invalid", runner_answer.printable(str(problem)))
     else:
         suite.run()
+        # What this process has written can be read only while it lives.
+        if "code" not in answer:
+            signal.pause()

@@ -15,6 +15,7 @@ class Result(unittest.TestResult):
     def startTest(self, test: unittest.TestCase) -> None:
         self.outcome = ("passed", None)
         function = getattr(test, "_testFunc", None)
+        function = getattr(function, "__wrapped__", function)
         self.suite.scope.refresh()
         self.suite.start(self.names[id(test)], function.__code__.co_firstlineno if function else 0)
 

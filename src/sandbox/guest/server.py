@@ -157,6 +157,8 @@ def serve(control: socket.socket, filters: Filters) -> None:
     make_room_for_recursion()
     # An interrupt from outside must end a child, and not look like an exception of its code.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # So must a file that passes the bound on disk space.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     # The collector would otherwise make each child copy the pages of all these objects.
     gc.freeze()
     control.sendall(b".")

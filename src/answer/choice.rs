@@ -1,0 +1,208 @@
+//! Picks the code that a completion submits, among its drafts, quotations and examples of use.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::fences::{Block, Wanted, blocks, blocks_outside_strings, pick, span, trimmed};
+use super::literals::{Literals, Syntax};
+use super::tags;
+use crate::config::WhichBlock;
+use crate::task::Task;
+
+/// The fields that usually hold what the prompt shows. A signature comes before its body.
+const SHOWN_FIELDS: [&str; 7] =
+    ["question", "prompt", "starter_code", "declaration", "buggy_solution", "buggy_code", "broken_code"];
+/// A block with an import and this many lines is a script, whatever it defines.
+const SCRIPT_LINES: usize = 10;
+
+fn pattern(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("a valid pattern")
+}
+
+/// The text of a task that a completion may quote.
+pub fn shown_in(task: &Task) -> String {
+    let field = |name: &&str| task.fields.get_attr(name).ok()?.as_str().map(str::to_owned);
+    Vec::from_iter(SHOWN_FIELDS.iter().filter_map(field)).join("\n")
+}
+
+/// Without blank lines and comments, with which a model marks the bug.
+fn lines_of(code: &str) -> String {
+    let lines = code.lines().filter_map(|line| line.split("# ").next()).map(str::trim_end);
+    String::from_iter(lines.filter(|line| !line.is_empty()).flat_map(|line| ["\n", line])) + "\n"
+}
+
+fn is_imports(code: &str) -> bool {
+    static IMPORT: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(?:from [\w.]+ )?import [\w*., ]+$"));
+    let lines = lines_of(code);
+    !lines.trim().is_empty() && lines.trim().lines().all(|line| IMPORT.is_match(line))
+}
+
+/// Whether Python defines something other than tests, or is a program.
+fn is_whole(code: &str) -> bool {
+    static DEFINITION: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"(?m)^[ \t]*(?:(?:async +)?def|class) +(\w+)|^(\w+) *= *lambda\b"));
+    static READS_INPUT: LazyLock<Regex> = LazyLock::new(|| pattern(r"\binput\(|\bstdin\b|\bopen\(0"));
+    let mut names = DEFINITION.captures_iter(code).map(|found| found.extract::<1>().1[0].to_lowercase());
+    let is_script = code.lines().count() >= SCRIPT_LINES && code.lines().any(is_imports) && !code.contains("assert");
+    names.any(|name| !name.starts_with("test")) || READS_INPUT.is_match(code) || is_script
+}
+
+/// Whether a text has Python outside its blocks and its strings.
+fn is_bare_code(text: &str) -> bool {
+    static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {
+        let definition = r"(?:async +)?def +\w+\(|class +\w+[(:]|(?:from +[\w.]+ +)?import +\w";
+        pattern(&format!(r#"(?m)^[ \t]*(?:{definition}|print\(|[\w.]+ *= *\w?(?:"""|'{{3}}))"#))
+    });
+    let blocks = blocks_outside_strings(text);
+    let mut literals = Literals::new(Syntax::Python, text);
+    let is_fenced = |at: usize| blocks.iter().any(|block| block.place.contains(&at));
+    STATEMENT.find_iter(text).any(|found| !is_fenced(found.start()) && literals.holds(found.start()) != Some(true))
+}
+
+/// Unfenced Python, without the sentences around it.
+fn between_prose(text: &str, which: WhichBlock) -> &str {
+    static PROSE: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"(?m)^(?:\*\*)?[A-Z][a-z'’]*(?:[:!]\**\r?$|(?:, [a-z]+|!)? ([A-Za-z`]+)).*\n?"));
+    const OPERATORS: [&str; 7] = ["in", "is", "if", "and", "or", "not", "for"];
+    let mut literals = Literals::new(Syntax::Python, text);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    for found in PROSE.captures_iter(text) {
+        let line = found.get(0).expect("the whole match");
+        let may_be_code = found.get(1).is_some_and(|word| OPERATORS.contains(&word.as_str()));
+        let is_sentence = !may_be_code || line.as_str().trim_end().ends_with([':', '.']);
+        if is_sentence && literals.holds(line.start()) != Some(true) {
+            parts.push(&text[start..line.start()]);
+            start = line.end();
+        }
+    }
+    parts.push(&text[start..]);
+    let mut code = parts.into_iter().filter(|part| is_bare_code(part) && is_whole(part));
+    match which {
+        WhichBlock::First => code.next(),
+        WhichBlock::Last => code.next_back(),
+    }
+    .unwrap_or(text)
+}
+
+impl Wanted {
+    /// The code, and whether a fence closed it.
+    pub fn code_in(&self, text: &str) -> (String, bool) {
+        self.code_beside(text, "")
+    }
+
+    /// The same, where a block that only quotes what was `shown` is the last resort.
+    pub fn code_beside(&self, text: &str, shown: &str) -> (String, bool) {
+        let text = text.trim_start_matches('\u{feff}');
+        let tagged = tags::inside(text, self.which);
+        let fenced = blocks(text);
+        let cuts_a_block = |part: &Range<usize>| {
+            let cuts = |block: &Block, at: usize| block.is_closed && block.place.start < at && at < block.place.end;
+            fenced.iter().any(|block| cuts(block, part.start) || cuts(block, part.end))
+        };
+        let parts = [tagged.clone(), tags::after_drafts(text)].into_iter().flatten();
+        let mut parts = parts.filter(|part| !cuts_a_block(part)).map(|part| &text[part]);
+        let holds_code = |part: &&str| is_bare_code(part) || blocks(part).iter().any(|block| self.may_answer(block));
+        let narrowed = parts.find(holds_code);
+        let whole = narrowed.unwrap_or(text);
+        self.in_blocks(whole, shown).unwrap_or_else(|| {
+            let plain = narrowed.or(tagged.map(|part| &text[part])).unwrap_or(text);
+            (trimmed(if self.is_python() { between_prose(plain, self.which) } else { plain }), false)
+        })
+    }
+
+    fn may_answer(&self, block: &Block) -> bool {
+        if self.is_python() {
+            (block.is_in("python") || block.tag.is_empty()) && is_whole(&block.body)
+        } else {
+            block.is_in(&self.language)
+        }
+    }
+
+    /// A block that may be the answer, else one in the language, else any.
+    fn in_blocks(&self, text: &str, shown: &str) -> Option<(String, bool)> {
+        let blocks = self.blocks_of(text);
+        let shown = lines_of(shown);
+        let is_new = |block: &Block| self.may_answer(block) && !shown.contains(&lines_of(&block.body));
+        let ranks: [&dyn Fn(&Block) -> bool; 5] = [
+            &|block| is_new(block) && block.is_in(&self.language),
+            &is_new,
+            &|block| self.may_answer(block) && block.is_in(&self.language),
+            &|block| block.is_in(&self.language),
+            &|_| true,
+        ];
+        let block = ranks.iter().find_map(|fits| pick(&blocks, self.which, fits)).or(blocks.first())?;
+        let is_markup = block.is_in("xml") || block.is_in("html");
+        let code = trimmed(if is_markup { &block.body } else { tags::unwrapped(&block.body) });
+        let before = blocks.iter().rfind(|other| other.place.end <= block.place.start);
+        let imports = before.filter(|other| self.is_python() && is_imports(&other.body) && !is_imports(&code));
+        let imports = imports.filter(|_| is_whole(&code) && !code.lines().any(is_imports));
+        Some((imports.map_or(String::new(), |other| trimmed(&other.body) + "\n") + &code, block.is_closed))
+    }
+
+    fn blocks_of(&self, text: &str) -> Vec<Block> {
+        let mut found = if is_bare_code(text) { blocks_outside_strings(text) } else { blocks(text) };
+        if found.is_empty() && !is_bare_code(text) {
+            found.extend(span(text));
+        }
+        if let Some(first) = found.first_mut().filter(|first| self.ends_the_prompts_block(text, first)) {
+            first.body = text[..first.place.start].to_owned();
+            first.tag = self.language.trim().to_lowercase();
+        }
+        let is_wrapper =
+            |block: &&Block| !block.is_in(&self.language) && (block.is_in("markdown") || block.is_in("md"));
+        let inner = Vec::from_iter(found.iter().filter(is_wrapper).flat_map(|block| blocks(&block.body)));
+        found.extend(inner);
+        found
+    }
+
+    /// A prompt that opens the block leaves the model to write only the closing fence.
+    fn ends_the_prompts_block(&self, text: &str, first: &Block) -> bool {
+        let before = text[..first.place.start].trim_end();
+        let may_be_closing = match first.body.trim() {
+            "" => !first.is_in(&self.language),
+            _ => first.tag.is_empty() && !before.ends_with([':', '.', '!', '*', '>']),
+        };
+        may_be_closing && !first.is_closed && !before.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drafts_quotations_and_examples_are_not_the_answer() {
+        let right = "def add(a, b):\n    return a + b";
+        let buggy = "def add(a, b):\n    return a - b";
+        let block = |code: &str| format!("\n```python\n{code}\n```\n");
+        let (fix, draft) = (block(right), block("def add(a, b): return 0"));
+        for text in [
+            format!("The bug:{}Fixed:{fix}Use:{}", block("return a - b"), block("print(add(1, 2))")),
+            format!("{}Fixed:{fix}", block(&format!("{buggy}  # wrong"))),
+            format!("{fix}It was:{}", block(buggy)),
+            format!("{}{fix}{}", block("def test_a(): assert add(1, 1)"), block("def test_b(): pass")),
+            format!("```\n{right}\n```{}", block("add(1, 2)")),
+            format!("<reasoning>{draft}</reasoning><answer>{fix}</answer>{draft}"),
+            format!("<|begin_of_thought|>{draft}<|end_of_thought|>{fix}"),
+            format!("<|channel|>analysis<|message|>{draft}<|channel|>final<|message|>{fix}"),
+            format!("{fix}<reasoning>So:</reasoning>{}", block("add(1, 2)")),
+            format!("````markdown\n# Fix{fix}````"),
+            format!("Sure! Here's the fix:\n\n{right}\n\nThis is right.\nprint(add(1, 2))"),
+            format!("<code>\n{right}\n</code>"),
+            format!("[PYTHON]\n{right}\n[/PYTHON]"),
+            format!("\u{feff}{right}"),
+        ] {
+            for which in [WhichBlock::First, WhichBlock::Last] {
+                assert_eq!(Wanted::new(None, which).code_beside(&text, buggy).0, right, "{text}");
+            }
+        }
+        let wanted = Wanted::new(None, WhichBlock::First);
+        assert_eq!(wanted.code_beside(&(block(buggy) + &block("add(1, 2)")), buggy).0, buggy);
+        assert_eq!(wanted.code_in(&format!("{}Then:{fix}", block("import os"))).0, format!("import os\n{right}"));
+        let with_a_docstring = format!("\"\"\"\nThis module adds.\n\"\"\"\nX = 1\n{right}\nX in Y");
+        assert_eq!(wanted.code_in(&with_a_docstring).0, with_a_docstring);
+    }
+}
