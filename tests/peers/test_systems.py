@@ -54,3 +54,21 @@ def test_parquet_gives_the_rows_that_pyarrow_wrote(tmp_path, compression):
         "tasks.a = { type = 'file', path = 'tasks.parquet' }\nenv = { type = 'command', command = 'cat' }"
     )
     assert [row["outcome"]["task"] for row in score(tmp_path, experiment, [(row["id"], "") for row in rows])] == rows
+
+
+def test_a_run_knows_the_parquet_files_that_its_reward_reads_and_does_not_write(tmp_path):
+    for name in ("weights", "log"):
+        pyarrow.parquet.write_table(pyarrow.table({"x": [1.0]}), tmp_path / f"{name}.parquet")
+    (tmp_path / "own.py").write_text(
+        "import pathlib, pyarrow.parquet as parquet\nhere = pathlib.Path(__file__).parent\n"
+        "def weight(completions):\n    table = parquet.read_table(here / 'weights.parquet')\n"
+        "    parquet.write_table(table, here / 'log.parquet')\n    return table['x'].to_pylist() * len(completions)"
+    )
+    model = Path(__file__).parents[1] / "data" / "format-1" / "model"
+    (tmp_path / "own.toml").write_text(
+        f"model.name = '{model}'\ntasks.a = {{ type = 'inline', rows = [{{ prompt = 'a' }}] }}\n"
+        "reward.terms.own = { type = 'python', function = 'own.py:weight' }\n"
+        "grpo = { max_steps = 1, prompts_per_step = 1, num_generations = 2, max_completion_length = 4 }"
+    )
+    runner("run", tmp_path / "own.toml", "--out", tmp_path / "run")
+    assert list(json.loads((tmp_path / "run" / "plan.json").read_text())["scoring_data"]) == ["weights.parquet"]
