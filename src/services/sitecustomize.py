@@ -95,10 +95,12 @@ def note_compiled_use(path: str, frame: "types.FrameType | None") -> None:
         use = b"w" if WRITING.search(frame.f_code.co_name + owner) else use
         frame = frame.f_back
     # A data set is a folder of files.
-    inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    if runner_reads.names_of(path, ROOTS):
-        for file in (path, *inside):
-            note(use, file)
+    if runner_reads.names_of(path, ROOTS) and os.path.isdir(path):
+        for folder, _, names in os.walk(path):
+            for name in names:
+                note(use, os.path.join(folder, name))
+    else:
+        note(use, path)
 
 
 def watch_compiled_readers() -> None:

@@ -179,7 +179,7 @@ fn a_run_stops_when_its_scoring_reads_data_that_has_changed() {
     let said = project.runner("run b.toml --out run --set grpo.max_steps=4").exits(1).stderr;
     assert_contains(&said, &["weight.txt, which the scoring reads, has changed"]);
     assert_eq!(project.json("run/summary.json")["steps"], 2);
-    project.runner("resume run").refuses(&["weight.txt", "--accept-changes"]);
+    project.runner("resume run").refuses(&["which the scoring reads", "--accept-changes"]);
     project.runner("resume run --accept-changes").ok();
 }
 
