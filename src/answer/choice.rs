@@ -90,11 +90,17 @@ fn between_prose(text: &str, which: WhichBlock) -> &str {
 impl Wanted {
     /// The code, and whether a fence closed it.
     pub fn code_in(&self, text: &str) -> (String, bool) {
-        self.code_beside(text, "")
+        self.find(text, "").unwrap_or_else(|plain| (trimmed(plain), false))
     }
 
-    /// The same, where a block that only quotes what was `shown` is the last resort.
+    /// The same for a whole reply, which may quote what was `shown`, and have sentences around unfenced code.
     pub fn code_beside(&self, text: &str, shown: &str) -> (String, bool) {
+        let code = |plain| if self.is_python() { between_prose(plain, self.which) } else { plain };
+        self.find(text, shown).unwrap_or_else(|plain| (trimmed(code(plain)), false))
+    }
+
+    /// The error is the part of the text that is the answer, if no block is.
+    fn find<'a>(&self, text: &'a str, shown: &str) -> Result<(String, bool), &'a str> {
         let text = text.trim_start_matches('\u{feff}');
         let tagged = tags::inside(text, self.which);
         let fenced = blocks(text);
@@ -107,10 +113,7 @@ impl Wanted {
         let holds_code = |part: &&str| is_bare_code(part) || blocks(part).iter().any(|block| self.may_answer(block));
         let narrowed = parts.find(holds_code);
         let whole = narrowed.unwrap_or(text);
-        self.in_blocks(whole, shown).unwrap_or_else(|| {
-            let plain = narrowed.or(tagged.map(|part| &text[part])).unwrap_or(text);
-            (trimmed(if self.is_python() { between_prose(plain, self.which) } else { plain }), false)
-        })
+        self.in_blocks(whole, shown).ok_or(narrowed.or(tagged.map(|part| &text[part])).unwrap_or(text))
     }
 
     fn may_answer(&self, block: &Block) -> bool {
@@ -203,6 +206,6 @@ mod tests {
         assert_eq!(wanted.code_beside(&(block(buggy) + &block("add(1, 2)")), buggy).0, buggy);
         assert_eq!(wanted.code_in(&format!("{}Then:{fix}", block("import os"))).0, format!("import os\n{right}"));
         let with_a_docstring = format!("\"\"\"\nThis module adds.\n\"\"\"\nX = 1\n{right}\nX in Y");
-        assert_eq!(wanted.code_in(&with_a_docstring).0, with_a_docstring);
+        assert_eq!(wanted.code_beside(&with_a_docstring, buggy).0, with_a_docstring);
     }
 }

@@ -43,8 +43,10 @@ fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
     let (wanted, _) = Wanted::new(None, which).code_in(text);
     let mut blocks = fences::blocks(text);
     blocks.retain(|block| block.is_in("python") || DEFINES.is_match(&block.body));
+    // It may start with the imports of an earlier block.
+    let is_wanted = |code: &str| !code.is_empty() && wanted.ends_with(code);
     // Code with no fence of its own may have some in its docstrings.
-    if DEFINES.is_match(&wanted) && !blocks.iter().any(|block| fences::trimmed(&block.body) == wanted) {
+    if DEFINES.is_match(&wanted) && !blocks.iter().any(|block| is_wanted(&fences::trimmed(&block.body))) {
         return vec![Edit::Code { name: wanted.lines().next().and_then(name_on), blocks: vec![wanted] }];
     }
     // Of two versions the later counts, and one that is cut off counts least.
