@@ -298,7 +298,9 @@ impl Run<'_> {
                 Some(Unusable::Broken(format!("{place} fails whatever the answer is: {}", failure.message)));
             return Ok(false);
         }
-        if !is_rehearsal && !*is_entered && !(*was_entered && ending == Ending::TimedOut) {
+        // An earlier process may have used up the time.
+        let is_answers = *is_entered || *was_entered && ending == Ending::TimedOut;
+        if !is_rehearsal && !is_answers {
             return Err(sandbox.set_up_failed(shift, &failure));
         }
         if let Some((name, _)) = running {
