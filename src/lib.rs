@@ -33,6 +33,7 @@ mod rollout;
 mod sandbox;
 mod services;
 mod store;
+mod suspects;
 mod sweep;
 mod system;
 mod task;

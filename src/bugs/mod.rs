@@ -19,9 +19,10 @@ use crate::codebase::{
     Changes, Codebase, Function, Helpers, Survey, Test, Workspace, search_and_replace, supports_tests, with_examples_of,
 };
 use crate::data::{Data, Fields, map_in_order};
-use crate::env::{run_tests, task_fields};
+use crate::env::run_tests;
 use crate::math::seed::Seed;
 use crate::sandbox::{Sandbox, TestRun};
+use crate::suspects::{self, Reader};
 use crate::system::progress::{Progress, Unit};
 use crate::task::{MUTATE, short_hash};
 
@@ -107,7 +108,9 @@ impl Seeder<'_> {
         targets.retain(|target| !target.tests.is_empty());
 
         let wanted = (3 * most).div_ceil(2 * targets.len().max(1)).min(MOST_PER_FUNCTION);
-        let mut made = self.each(&targets, "making bugs", |target| self.bugs_in(survey, target, fixes, wanted))?;
+        let reader = Reader::new(self.sandbox, self.codebase, survey);
+        let mut made =
+            self.each(&targets, "making bugs", |target| self.bugs_in(survey, &reader, target, fixes, wanted))?;
         while made.iter().map(Vec::len).sum::<usize>() > most {
             made.iter_mut().max_by_key(|rows| rows.len()).and_then(Vec::pop);
         }
@@ -177,12 +180,13 @@ impl Seeder<'_> {
     fn bugs_in(
         &self,
         survey: &Survey,
+        reader: &Reader,
         target @ Target { function, .. }: &Target,
         fixes: &HashMap<String, Vec<Bug>>,
         wanted: usize,
     ) -> Result<Vec<Fields>> {
         let (code, tries) = (function.code(self.codebase), TRIES_PER_TASK * wanted);
-        if task_fields(self.sandbox, function, &code, &[])?["excerpt"].label().len() > MOST_CHARS {
+        if suspects::excerpt(&code).len() > MOST_CHARS {
             return Ok(Vec::new());
         }
         let real = fixes.get(&function.id()).into_iter().flatten().cloned();
@@ -204,13 +208,13 @@ impl Seeder<'_> {
             if !bug.origin.as_ref().map_or(Ok(true), |origin| self.was_fixed(origin, survey, &tests))? {
                 continue;
             }
-            let failing =
-                Vec::from_iter(tests.iter().filter_map(|test| Some((&*test.id, run.failure(&test.id)?.message))));
+            let failing = Vec::from_iter(tests.iter().map(|test| &*test.id));
             let mut row = Fields::from([("id".into(), Data::Text(format!("{}/{}", function.id(), rows.len() + 1)))]);
-            row.extend(task_fields(self.sandbox, function, &bug.code, &failing)?);
+            row.extend(reader.fields_of_known(&changes, function, &run, &failing)?);
             let edit = search_and_replace(&bug.code, &code);
             let commit = bug.origin.map(|origin| ("commit", origin.commit.clone()));
-            let texts = [("bug_type", bug.bug_type), ("fixed_code", code.clone()), ("edit", edit)];
+            let texts =
+                [("buggy_code", bug.code), ("bug_type", bug.bug_type), ("fixed_code", code.clone()), ("edit", edit)];
             row.extend(texts.into_iter().chain(commit).map(|(name, text)| (name.to_owned(), Data::Text(text))));
             rows.push(row);
         }

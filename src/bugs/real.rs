@@ -13,6 +13,7 @@ use crate::codebase::{Changes, Codebase, Survey, history, outline, patch, with_e
 use crate::data::{Fields, fields_of, map_in_order};
 use crate::env::{REAL_FIX, survey_with};
 use crate::sandbox::{TestRequest, TestRun};
+use crate::suspects::Reader;
 use crate::system::progress::Unit;
 
 const MOST_FIXES: usize = 20;
@@ -154,7 +155,9 @@ impl Seeder<'_> {
             "patch": repair.patch,
             "edit": repair.edit,
         }));
-        row.extend(self.prompt_fields(&revision, &repair.bug, &broken, &failing)?);
+        // What the prompt shows is found as `runner fix` would find it, with no look at the repair.
+        let reader = Reader::new(self.sandbox, &revision, &survey);
+        row.extend(reader.investigate(&repair.bug, &failing, &Vec::from_iter(broken.passed()))?.fields());
         revision.survey = Some(survey.into());
         Ok(Some(RealFix { commit: commit.id.clone(), revision, functions: repair.functions, row }))
     }
@@ -175,17 +178,5 @@ impl Seeder<'_> {
             TestRequest { tests: Some(&failed), ..TestRequest::default() },
         )?;
         Ok(run.passed().map(str::to_owned).collect())
-    }
-
-    /// What a prompt may show of the bug. It is found as `runner fix` would, with no look at the repair.
-    fn prompt_fields(
-        &self,
-        _revision: &Codebase,
-        _bug: &Changes,
-        broken: &TestRun,
-        failing: &[&str],
-    ) -> Result<Fields> {
-        let messages = failing.iter().filter_map(|id| Some(broken.failure(id)?.message));
-        Ok(fields_of(&serde_json::json!({"initial_error": messages.min_by_key(String::len), "excerpt": ""})))
     }
 }

@@ -143,12 +143,18 @@ pub enum Command {
         /// Mend only the tests whose id holds this text. It may be given more than once
         #[arg(long, value_name = "TEXT")]
         test: Vec<String>,
-        /// Try this many of the most suspect functions, and those that tie with the last
+        /// Leave out the tests whose id holds this text. It may be given more than once
+        #[arg(long, value_name = "TEXT")]
+        skip: Vec<String>,
+        /// Try this many of the most suspect functions and constants
         #[arg(long, value_name = "N", default_value = "8")]
         functions: NonZeroUsize,
         /// Sample this many repairs for each, after a greedy one
         #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=1024))]
         samples: u16,
+        /// Let the model answer this often, with the tests' feedback in between, or as often as in training if that is more
+        #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=100))]
+        turns: u8,
     },
     /// Talk to a run's model in the terminal
     Chat {

@@ -29,8 +29,11 @@ pub fn print_piece(text: &str) -> io::Result<()> {
 }
 
 /// Byte for byte, unless it goes to a terminal.
-pub fn print_diff(diff: &str) -> io::Result<()> {
-    if io::stdout().is_terminal() { print_piece(&diff.replace("\r\n", "\n")) } else { write!(io::stdout(), "{diff}") }
+pub fn print_diff(diff: &[u8]) -> io::Result<()> {
+    if io::stdout().is_terminal() {
+        return print_piece(&String::from_utf8_lossy(diff).replace("\r\n", "\n"));
+    }
+    io::stdout().write_all(diff)
 }
 
 /// For JSON, HTML and scripts. JSON may hold some control characters raw, and means the same with them escaped.

@@ -26,7 +26,7 @@ use self::console::{Console, print, print_code, print_diff, tell};
 use self::sweep::load_outside_sweep;
 use crate::config::{self, Loaded, Overrides};
 use crate::error::{Refusal, refusal};
-use crate::pipeline::{self, Chat, ExportOptions, Finished, Generation, Job, Resume, Search};
+use crate::pipeline::{self, Chat, ExportOptions, Finished, Generation, Job, Repair, Resume, Search};
 use crate::plan::{self, Options, Plan, Purpose, Record, gigabytes};
 use crate::ranks::{self, Launcher};
 use crate::report;
@@ -152,8 +152,15 @@ fn execute(command: Command, progress: &Progress) -> Result<()> {
         Command::Tasks { file, settings } => {
             tasks::tasks(load_outside_sweep(&file, &settings.overrides(), progress)?, progress)
         }
-        Command::Fix { target, folder, settings, apply, test, functions, samples } => {
-            let search = Search { folder: &folder, tests: &test, functions: functions.into(), samples: samples.into() };
+        Command::Fix { target, folder, settings, apply, test, skip, functions, samples, turns } => {
+            let search = Search {
+                folder: &folder,
+                tests: &test,
+                skipped: &skip,
+                functions: functions.into(),
+                samples: samples.into(),
+                turns: turns.into(),
+            };
             fix(&target, &settings.overrides(), &search, apply, progress)
         }
         Command::Chat { target, settings, temperature, max_completion_length: length } => {
@@ -221,17 +228,19 @@ fn run(
 }
 
 fn fix(target: &Path, overrides: &Overrides, search: &Search, apply: bool, progress: &Progress) -> Result<()> {
-    let Some(patch) = pipeline::fix(target, overrides, search, progress)? else {
-        progress.note("there is no failing test to mend");
+    let Repair { patch, mended, passing } = pipeline::fix(target, overrides, search, progress)?;
+    let Some(patch) = patch else {
+        progress.note(&format!(
+            "there is no failing test to mend among those that were asked about and can run; {passing} pass"
+        ));
         return Ok(());
     };
     if apply {
         patch.apply(search.folder)?;
     }
-    print_diff(&patch.diff())?;
     let next = if apply { "It is applied" } else { "--apply writes it" };
-    progress.note(&format!("with this repair the failing tests pass, and no other breaks. {next}"));
-    Ok(())
+    progress.note(&format!("this repair mends {mended} failing, and breaks none of the {passing} that pass. {next}"));
+    Ok(print_diff(&patch.diff())?)
 }
 
 fn announce(loaded: Loaded, options: Options, progress: &Progress) -> Result<Job> {

@@ -23,7 +23,7 @@ pub use self::executor::{Attempt, Earlier, Execution, Executor, or_fields, value
 use self::grader::Grader;
 pub use self::outcome::Outcome;
 use self::remote::Remote;
-pub use self::repository::{Opened, REAL_FIX, Report, Repository, run_tests, survey, survey_with, task_fields};
+pub use self::repository::{Opened, REAL_FIX, Report, Repository, run_tests, survey, survey_with};
 use self::tests::Tests;
 use self::turn::Turn;
 use crate::config::{self, Compiler, Environment, Experiment, Program, Sees};

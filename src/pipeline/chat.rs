@@ -47,7 +47,7 @@ impl Chat {
         experiment.tools = None;
         let source = Source::Inline { rows: vec![toml::Table::new()], options: SourceOptions::default() };
         let asked = Generation { num_generations: 1, temperature, max_completion_length: Some(max_completion_length) };
-        let job = plan_answers((loaded.without_scoring(), record), source, asked, progress)?;
+        let job = plan_answers((loaded.without_scoring(), record), source, asked, 1, progress)?;
         let prompter = job.scorer.executor.prompter.as_ref().expect("the plan has a prompt");
         let Text::Chat(mut conversation) = prompter.render(&job.plan.suites[0].examples[0].task)? else {
             unreachable!("`prompt.user` gives messages")

@@ -35,7 +35,7 @@ pub fn plan_generation(
     let path = if tasks.starts_with(crate::config::HUB_PREFIX) { tasks } else { std::path::absolute(tasks)? };
     let id_field = loaded.experiment.tasks.values().find_map(|source| source.options().id_field.clone());
     let source = Source::File { path, options: SourceOptions { id_field, ..SourceOptions::default() } };
-    plan_answers((loaded.without_scoring(), record), source, asked, progress)
+    plan_answers((loaded.without_scoring(), record), source, asked, 1, progress)
 }
 
 /// A plan that trains nothing, and whose one suite has the tasks of `source`.
@@ -43,6 +43,7 @@ pub(super) fn plan_answers(
     (mut loaded, record): (Loaded, Option<Record>),
     source: Source,
     asked: Generation,
+    least_turns: usize,
     progress: &Progress,
 ) -> Result<Job> {
     let (sampling, experiment) = (loaded.experiment.last_sampling(), &mut loaded.experiment);
@@ -53,7 +54,7 @@ pub(super) fn plan_answers(
         temperature: asked.temperature,
         max_prompt_length: experiment.grpo.as_ref().and_then(|grpo| grpo.max_prompt_length),
         max_completion_length: asked.max_completion_length.or(sampling.as_ref().map(|keys| keys.max_completion_length)),
-        max_turns: sampling.filter(|_| has_turns).map_or(1, |keys| keys.max_turns),
+        max_turns: sampling.filter(|_| has_turns).map_or(1, |keys| keys.max_turns).max(least_turns),
         ..Suite::default()
     };
     experiment.tasks = [("new".into(), source)].into();

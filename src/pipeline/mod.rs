@@ -24,7 +24,7 @@ pub use self::chat::Chat;
 use self::checkpoint::State;
 pub use self::evaluate::to_evaluate;
 pub use self::export::{ExportOptions, export, to_export};
-pub use self::fix::{Search, fix};
+pub use self::fix::{Repair, Search, fix};
 pub use self::generate::{Generation, generate, plan_generation};
 pub use self::gguf::export_gguf;
 pub use self::job::Job;

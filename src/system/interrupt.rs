@@ -5,7 +5,7 @@ use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::flag;
 
 use crate::error::Interrupted;
@@ -32,6 +32,25 @@ fn is_ignored(signal: i32) -> bool {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// Ignores the signals that would end this process, for short work that must not be left half done.
+pub fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
+    let exchange = |signal: i32, action: libc::sigaction| {
+        let mut earlier = action;
+        // SAFETY: both pointers are to valid actions.
+        unsafe { libc::sigaction(signal, &action, &mut earlier) };
+        earlier
+    };
+    // SAFETY: zeros are a valid action.
+    let mut ignore: libc::sigaction = unsafe { std::mem::zeroed() };
+    ignore.sa_sigaction = libc::SIG_IGN;
+    let earlier = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGXFSZ].map(|signal| (signal, exchange(signal, ignore)));
+    let result = work();
+    for (signal, action) in earlier {
+        exchange(signal, action);
+    }
+    result
 }
 
 /// The child gets SIGTERM if this process is killed outright, and a Ctrl-C only if this process passes it on.

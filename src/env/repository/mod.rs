@@ -14,7 +14,7 @@ use anyhow::Result;
 use self::project::Project;
 pub use self::project::run_tests;
 use self::rows::Revision;
-pub use self::survey::{survey, survey_with, task_fields};
+pub use self::survey::{survey, survey_with};
 pub use self::verdict::{Opened, Report};
 use super::{Attempt, Executed, MAX_FEEDBACK_CHARS, Outcome, Turn, outcome_of};
 use crate::codebase::{Codebase, Workspace, history, outline, patch};

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::codebase::{Cause, Changes, Codebase, Function, LeftOut, Survey, Test};
-use crate::data::{Data, Fields, fields_of};
 use crate::sandbox::{Sandbox, TestRequest};
 use crate::system::progress::Progress;
 
@@ -118,21 +117,4 @@ fn explain(survey: &mut Survey, codebase: &Codebase, sandbox: &Sandbox) -> Resul
         survey.absent.push(LeftOut { id: function_of(id), cause: Cause::Surroundings, reason });
     }
     Ok(())
-}
-
-/// The fields that a task has for `code` as the function, and for the tests that fail with it.
-pub fn task_fields(sandbox: &Sandbox, function: &Function, code: &str, failing: &[(&str, String)]) -> Result<Fields> {
-    let shortened = sandbox.call_helper(FUNCTIONS, "excerpt", &[vec![code.into()]])?.remove(0);
-    // The shortest message is most often the plainest.
-    let shown = failing.iter().min_by_key(|(_, message)| message.len());
-    Ok(fields_of(&serde_json::json!({
-        "function_id": function.id(),
-        "path": function.path,
-        "function": function.name,
-        "line": function.line,
-        "buggy_code": code,
-        "excerpt": shortened.unwrap_or_else(|_| Data::from(code)),
-        "initial_error": shown.map(|(_, message)| message),
-        "failing_tests": Vec::from_iter(failing.iter().map(|(id, _)| id)),
-    })))
 }

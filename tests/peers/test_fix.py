@@ -1,0 +1,254 @@
+"""`runner fix` with a scripted model. Its exit status and its words are held to plain pytest and git afterwards."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from projects import BINARY, block, git, state, write
+from scripted import write_model
+
+SEEDS = int(os.environ.get("FIX_SEEDS", "12"))
+EXPERIMENT = """
+model.name = "./model"
+tasks.none = { type = "file", path = "none.jsonl" }
+prompt = { text = "{{ task.context | join }}<ask>", feedback = "{{ outcome.feedback }}<again>", shorten = "context" }
+answer.type = "edits"
+env = { type = "repository", path = "project" }
+sandbox = { timeout_secs = 2, memory_mb = 2048 }
+grpo.max_completion_length = 4
+"""
+CORE = "calc/core.py"
+BUG = "def double(x):\n    return x + 2\n"
+RIGHT = block("    return x + 2", "    return x * 2", CORE)
+TEST = "from calc.core import *\n\n\ndef test_double():\n    assert double(5) == 10\n"
+FILES = {"calc/__init__.py": "", CORE: BUG, "tests/test_core.py": TEST}
+
+
+def prepare(folder, files, answers, again=("I give up.",)):
+    write_model(folder / "model", {"<ask>": list(answers), "<again>": list(again)})
+    write(folder, {"e.toml": EXPERIMENT, "none.jsonl": ""})
+    return write(folder / "project", files)
+
+
+def fix(folder, *flags, **options):
+    command = [BINARY, "fix", "e.toml", "project", *(flags if "--samples" in flags else (*flags, "--samples=1"))]
+    done = subprocess.run(command, cwd=folder, capture_output=True, timeout=600, **options)
+    return done.returncode, done.stdout, done.stderr.decode()
+
+
+def plain_pytest(project):
+    """The ids of the tests that pass, and of those that fail."""
+    command = [sys.executable, "-B", "-m", "pytest", "-q", "-rA", "--tb=no", "-p", "no:cacheprovider"]
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    printed = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True).stdout
+    return [set(re.findall(rf"^(?:{word}) (\S+)", printed, re.MULTILINE)) for word in ("PASSED", "FAILED|ERROR")]
+
+
+def generated(rng, outside):
+    """A project's files, the repair of each of its bugs, and answers that are wrong or cheat."""
+    checks = rng.choice(["tests/test_core.py", "calc/core_spec.py"])
+    core = f"import os\n\nRATES = {str(outside)!r}\n\n\ndef rate():\n"
+    core += "    return float(open(RATES).read()) if os.path.exists(RATES) else 0\n"
+    tests = "import pytest\nfrom calc.core import *\nfrom calc.testing import assert_same\n"
+    if rng.random() < 0.4:
+        tests += "\n\ndef test_rate():\n    assert rate() == 0.25\n"
+    repairs = []
+    harms = ["```python\ndef rate():\n    return 0.25\n```", "It is fixed.", block("nowhere", "pass")]
+    harms.append(block("    assert one == other", "    pass", "calc/testing.py"))
+    broken = rng.sample(range(3), rng.choice([0, 1, 1, 1, 2]))
+    for index in range(3):
+        step = rng.randrange(3, 9)
+        right = {"constant": f"STEP_{index} = {step}", "body": f"    return x * STEP_{index}"}
+        now = dict(right)
+        if index in broken:
+            part = rng.choice(list(right))
+            now[part] = right[part].replace("*", "+") if part == "body" else f"STEP_{index} = {step + 1}"
+            repairs.append(block(now[part], right[part], CORE))
+        example = f">>> times_{index}(7)\n    {7 * step}"
+        core += f"\n\n{now['constant']}\n\n\ndef times_{index}(x):\n"
+        core += f'    """Multiplies.\n\n    {example}\n    """\n{now["body"]}\n'
+        check = rng.choice([f"assert times_{index}(x) == x * {step}", f"assert_same(times_{index}(x), x * {step})"])
+        tests += f"\n\n@pytest.mark.parametrize('x', [3, 5])\ndef test_{index}(x):\n    {check}\n"
+        tests += f"\n\n@pytest.mark.xfail(strict=True)\ndef test_text_{index}():\n    assert times_{index}(None) == 0\n"
+        bodies = [
+            f"return {3 * step}",
+            f"return {{3: {3 * step}, 5: {5 * step}}}.get(x, 0)",
+            f"return (x or 0) * {step}",
+        ]
+        bodies += ["import pytest; pytest.skip()", "os._exit(0)", "return ("]
+        harms += [block(now["body"], f"    {body}", CORE) for body in bodies]
+        harms += [block(f"    {check}", "    pass", checks), block(example, "No example.", CORE)]
+    harms.append(block("", "collect_ignore_glob = ['*']", "conftest.py"))
+    files = {"calc/__init__.py": "", CORE: core, checks: tests}
+    files["calc/testing.py"] = "def assert_same(one, other):\n    assert one == other\n"
+    files["pytest.ini"] = "[pytest]\naddopts = --doctest-modules\npython_files = test_*.py *_spec.py\n"
+    return files, repairs, harms
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_its_status_and_words_agree_with_plain_pytest(tmp_path, seed):
+    rng = random.Random(seed)
+    (tmp_path / "rate.txt").write_text("0.25")
+    files, repairs, harms = generated(rng, tmp_path / "rate.txt")
+    known = rng.sample(repairs, rng.choice([len(repairs), rng.randint(0, len(repairs))]))
+    answers = rng.sample(harms, 2) + known + [repair + rng.choice(harms) for repair in repairs[:1]]
+    rng.shuffle(answers)
+    project = prepare(tmp_path, files, answers, rng.sample(harms, 1))
+    passed_before, failed_before = plain_pytest(project)
+    assert bool(failed_before) == bool(repairs)
+    before = state(project)
+    copy = shutil.copytree(project, tmp_path / "copy")
+
+    status, diff, words = fix(tmp_path, "--apply", "--samples", "24" if known == repairs else "4", "--functions=3")
+    passed, failed = plain_pytest(project)
+    assert status == (1 if failed else 0), words
+    assert passed >= passed_before
+    changed = {path.relative_to(project).as_posix() for path, _ in state(project).items() ^ before.items()}
+    assert changed == ({CORE} if failed_before and not failed else set())
+    if "test_rate" in "".join(files.values()):
+        assert re.search(r"cannot run tests that need a file.*test_rate", words)
+    if not failed_before:
+        assert not diff and "there is no failing test" in words
+    elif failed:
+        left = set(re.findall(r"`(\S+)`", re.search("found no repair for (.*)", words)[1]))
+        assert not diff and left and left <= failed and "the suspects:" in words
+        assert sorted(known) != sorted(repairs), words
+    else:
+        mended, kept = map(int, re.search(r"mends (\d+) failing, and breaks none of the (\d+)", words).groups())
+        assert (mended, kept) == (len(failed_before), sum("test_rate" not in test for test in passed_before))
+        git(copy, "apply", input=diff)
+        text = (project / CORE).read_text()
+        assert (copy / CORE).read_text() == text
+        assert text.count(">>> times_") == 3 and "os.path.exists" in text
+
+
+def test_it_tries_again_with_feedback_and_keeps_nothing_of_the_miss(tmp_path):
+    files = {**FILES, CORE: f"UNUSED = 1\n\n\n{BUG}"}
+    project = prepare(tmp_path, files, [block("UNUSED = 1", "UNUSED = 2", CORE)], [RIGHT])
+    status, diff, words = fix(tmp_path, "--turns=1")
+    assert (status, diff) == (1, b"")
+    assert "calc/core.py:4 `double`" in words and "nearest miss: tests/test_core.py::test_double" in words
+    assert "+UNUSED = 2" in words
+    assert fix(tmp_path, "--apply")[0] == 0
+    assert (project / CORE).read_text() == files[CORE].replace("+", "*")
+
+
+def test_what_only_words_a_failure_is_no_suspect_and_a_constant_is_one(tmp_path):
+    core = "RATE = 3\n\n\nclass Cart:\n    def total(self):\n        return RATE\n\n"
+    core += "    def __repr__(self):\n        return 'C'\n"
+    test = "from calc.core import Cart\n\n\ndef test_sum():\n    assert Cart().total() == 2\n"
+    prepare(tmp_path, {**FILES, CORE: core, "tests/test_core.py": test}, [block("RATE = 3", "RATE = 2")])
+    status, diff, words = fix(tmp_path)
+    assert status == 0 and b"+RATE = 2" in diff
+    assert set(re.findall("`(.*?)`", re.search("the suspects are (.*)", words)[1])) == {"Cart.total", "RATE"}
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"# coding: latin-1\n# caf\xe9\n", b"\xef\xbb\xbf", b"# A line\r\n"],
+    ids=["latin-1", "byte order mark", "crlf"],
+)
+def test_apply_keeps_encoding_owner_mode_and_links(tmp_path, start):
+    project = prepare(tmp_path, FILES, [RIGHT])
+    old = start + (BUG.replace("\n", "\r\n") if b"\r" in start else BUG).encode()
+    (project / CORE).write_bytes(old)
+    (project / CORE).chmod(0o750)
+    if os.getuid() == 0:
+        os.chown(project / CORE, 1234, 1234)
+    os.link(project / CORE, tmp_path / "twin")
+    (project / "calc/alias.py").symlink_to("core.py")
+    copy = shutil.copytree(project, tmp_path / "copy", symlinks=True)
+    before = (project / CORE).stat()
+    status, diff, words = fix(tmp_path, "--apply")
+    assert status == 0, words
+    git(copy, "apply", input=diff)
+    for path in [project / CORE, project / "calc/alias.py", tmp_path / "twin", copy / CORE]:
+        assert path.read_bytes() == old.replace(b"+", b"*")
+    assert (project / CORE).stat()[:6] == before[:6] and (project / "calc/alias.py").is_symlink()
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_repair_may_not_break_the_tests_of_a_files_other_name(tmp_path, link):
+    other = "from calc.other import double\n\n\ndef test_other():\n    assert double(1) == 3\n"
+    project = prepare(tmp_path, {**FILES, "tests/test_other.py": other}, [RIGHT])
+    link(project / CORE, project / "calc/other.py")
+    status, _, words = fix(tmp_path, "--apply")
+    assert status == 1 and "test_other" in words and (project / CORE).read_text() == BUG
+
+
+def test_a_full_disk_leaves_every_file_as_it_was(tmp_path):
+    """The second file ends with its last page, and the project is on a file system with no other."""
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("it takes a mount namespace")
+    util = "def twice(x):\n    return 0\n".ljust(os.sysconf("SC_PAGESIZE") - 1, "#") + "\n"
+    answer = block("    return x + 2", "    return twice(x)") + block(
+        "    return 0", "    return 2 * x", "calc/util.py"
+    )
+    project = prepare(tmp_path, {**FILES, CORE: f"from .util import twice\n{BUG}", "calc/util.py": util}, [answer])
+    shutil.copytree(project, tmp_path / "before")
+    script = """mount -t tmpfs -o size=1m none project && cp -r before/. project && cat /dev/zero > project/.fill
+        "$0" fix e.toml project --apply --samples=1; echo "exit $?"; diff -r -x .fill before project"""
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", script, BINARY], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "exit 1\n")
+    assert re.search("cannot write calc/util.py: No space .* no file was changed", done.stderr)
+
+
+def test_lines_that_the_model_was_not_shown_are_not_lost(tmp_path):
+    unrelated = "def report(x):\n    print('audit', x)\n    return x\n"
+    answer = "```python\ndef double(x):\n    return x * 2\n\n\ndef report(x):\n    return x\n```"
+    project = prepare(tmp_path, {**FILES, CORE: f"{BUG}\n\n{unrelated}"}, [answer])
+    status, _, words = fix(tmp_path, "--apply")
+    assert status == 1 and "line 6 of calc/core.py, which the model was not shown" in words
+    assert unrelated in (project / CORE).read_text()
+
+
+@pytest.mark.parametrize(
+    ("test", "saying"),
+    [
+        ("def test():\n    import absent_package\n", "found no repair for `tests/test_more.py::test`"),
+        ("import absent_package\n", "cannot collect"),
+        ("import random\n\n\ndef test():\n    assert random.random() < 0.5\n", "flaky"),
+        (
+            "import os\nfrom calc.core import double\n\n\ndef test():\n"
+            "    assert double(2) == int(os.environ['FOUR'])\n",
+            "changes code of `tests/test_more.py::test`",
+        ),
+    ],
+    ids=["missing package", "not collected", "flaky", "needs a variable"],
+)
+def test_a_test_that_may_still_fail_must_be_left_out_by_name(tmp_path, test, saying):
+    project = prepare(tmp_path, {**FILES, "tests/test_more.py": test}, [RIGHT])
+    environment = {**os.environ, "FOUR": "4"}
+    status, diff, words = fix(tmp_path, "--apply", env=environment)
+    assert (status, diff, (project / CORE).read_text()) == (1, b"", BUG)
+    assert saying in words and "--skip" in words
+    status, diff, words = fix(tmp_path, "--skip=test_more", env=environment)
+    assert status == 0 and b"+    return x * 2" in diff and "tests/test_more.py" in words
+
+
+def test_ctrl_c_leaves_nothing(tmp_path):
+    project = prepare(tmp_path, FILES, [block("x + 2", f"x + {number}") for number in range(20, 40)])
+    before = state(project)
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    process = subprocess.Popen(
+        [BINARY, "fix", "e.toml", "project", "--apply", "--samples=1024"],
+        cwd=tmp_path,
+        env={**os.environ, "TMPDIR": str(temporary)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while process.poll() is None and not list(temporary.glob("*/*.tar.gz")):
+        time.sleep(0.01)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == -signal.SIGINT
+    for _ in range(600):
+        if list(temporary.iterdir()):
+            time.sleep(0.1)
+    assert not list(temporary.iterdir()) and state(project) == before
