@@ -93,3 +93,20 @@ impl Layout {
         self.module(path).is_some_and(|module| self.modules.contains(module))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_is_a_packaged_folder_that_is_no_example_fixture_or_copy() {
+        let folders = ["libs/my-api/", "cli/", "examples/demo/", "tests/data/", "vendor/six/", "core/inner/"];
+        let code = ["libs/my-api/src/api/a.py", "cli/tool/a.py", "cli/docs/conf.py", "core/__init__.py"];
+        let others = folders[2..].iter().map(|folder| format!("{folder}a.py"));
+        let paths = folders.map(|folder| format!("{folder}setup.py")).into_iter().chain(others);
+        let layout = Layout::of(&paths.chain(code.map(str::to_owned)).map(|path| (path, [].into())).collect());
+        assert_eq!(layout.members, ["cli/", "libs/my-api/"]);
+        assert_eq!(layout.roots, ["", "cli", "libs/my-api/src"]);
+        assert_eq!(code.map(|path| layout.is_source(path)), [true, true, false, true]);
+    }
+}

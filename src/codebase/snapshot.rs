@@ -88,3 +88,33 @@ fn find_origin(snapshot: &Path, recorded: PathBuf, extras: &Extras) -> PathBuf {
     let has_all = |folder: &PathBuf| extras.withheld.keys().all(|path| folder.join(path).is_file());
     folders.into_iter().find(has_all).and_then(|folder| folder.canonicalize().ok()).unwrap_or(recorded)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reread(files: &Files, extras: &Extras) -> Result<(Files, Extras, Survey)> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, write(files, extras, &Survey::default())?)?;
+        read(file.path())
+    }
+
+    #[test]
+    fn modes_and_links_are_kept_and_nothing_lies_behind_a_link() {
+        let files = Files::from([("bin/run".into(), b"x"[..].into()), ("a.py".into(), [].into())]);
+        let mut extras = Extras { executable: ["bin/run".into()].into(), ..Extras::default() };
+        extras.links.insert("b.py".into(), "a.py".into());
+        let (again, kept, _) = reread(&files, &extras).unwrap();
+        assert_eq!((&again, &kept.executable, &kept.links), (&files, &extras.executable, &extras.links));
+        extras.links.insert("bin".into(), "/usr/bin".into());
+        assert!(reread(&files, &extras).is_err());
+    }
+
+    #[test]
+    fn a_survey_without_the_newer_fields_opens_and_knows_its_test_files() {
+        let text = r#"{"tests": [{"id": "spec/a.py::it", "secs": 0, "failure": null, "is_flaky": false}],
+            "functions": [], "collect_secs": 0, "errors": []}"#;
+        let survey: Survey = serde_json::from_str(text).unwrap();
+        assert!(survey.holds_tests("spec/a.py") && !survey.holds_tests("a.py") && survey.left_out().is_empty());
+    }
+}

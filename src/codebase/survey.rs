@@ -34,6 +34,9 @@ pub struct Setup {
     pub members: Vec<String>,
     /// How much they write.
     pub disk_bytes: u64,
+    /// Whether they had namespaces, and so could start processes.
+    #[serde(default)]
+    pub has_namespaces: bool,
 }
 
 /// Where and how a test has failed. Lines count from 1.

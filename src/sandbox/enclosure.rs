@@ -150,3 +150,27 @@ pub fn listening_ports() -> Vec<u16> {
     let listening = rows.filter(|row| row.get(3) == Some(&LISTENS));
     listening.filter_map(|row| u16::from_str_radix(row[1].rsplit(':').next()?, 16).ok()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_is_reached_through_its_links_and_mounted_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        std::fs::create_dir_all(top.join("real/project/venv")).unwrap();
+        std::fs::create_dir_all(top.join("real/lib")).unwrap();
+        std::os::unix::fs::symlink("real/../real", top.join("link")).unwrap();
+        let mut enclosure = Enclosure::default();
+        for path in ["link", "link/lib", "link/project/venv", "missing"] {
+            enclosure.show(&top.join(path));
+        }
+        enclosure.put(top.join("real/project"), Mount::Room("project"));
+        enclosure.put(top.join("elsewhere"), Mount::Empty);
+        let paths = Vec::from_iter(enclosure.mounts().into_iter().map(|(path, _)| path.strip_prefix(&top).unwrap()));
+        assert_eq!(paths, ["link", "real", "real/project", "real/project/venv"].map(Path::new));
+        assert!(enclosure.tree_around(&top.join("real/lib/a")).is_some());
+        assert!(enclosure.tree_around(&top.join("real/project/a")).is_none());
+    }
+}

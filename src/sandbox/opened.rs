@@ -28,7 +28,7 @@ impl Opened {
         self.paths();
         let queue = init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).context(PROBLEM)?;
         self.watched.clear();
-        for path in paths {
+        for path in paths.iter().filter(|path| folder.join(path).exists()) {
             let watch = add_watch(&queue, folder.join(path), WatchFlags::OPEN | WatchFlags::ONESHOT);
             self.watched.insert(watch.context(PROBLEM)?, path.clone());
         }

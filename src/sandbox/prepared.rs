@@ -13,6 +13,7 @@ use indexmap::IndexMap;
 
 use super::checkout::{PROJECT, Tree};
 use super::enclosure::{Enclosure, Mount};
+use super::installed::Installation;
 use super::private::Private;
 use super::projects::{TestRequest, TestRun};
 use super::{FileGuard, Sandbox};
@@ -75,7 +76,13 @@ impl Sandbox {
     /// What the project's tests have been found to need.
     pub fn setup(&self, codebase: &Codebase) -> Result<Setup> {
         let Prepared { stage, lent, disk_bytes, .. } = &*self.prepared(codebase)?;
-        Ok(Setup { lent: lent.clone(), members: stage.members.clone(), disk_bytes: disk_bytes.load(Relaxed) })
+        let disk_bytes = disk_bytes.load(Relaxed);
+        Ok(Setup {
+            lent: lent.clone(),
+            members: stage.members.clone(),
+            disk_bytes,
+            has_namespaces: stage.enclosure.is_some(),
+        })
     }
 
     fn prepare(&self, codebase: &Codebase) -> Result<Prepared> {
@@ -83,13 +90,7 @@ impl Sandbox {
             Some(survey) => (survey.setup.clone(), None),
             None => self.explore(codebase)?,
         };
-        let lent = Files::from_iter(
-            setup
-                .lent
-                .iter()
-                .filter_map(|path| read_lent(codebase, path).transpose())
-                .collect::<Result<Vec<_>, _>>()?,
-        );
+        let lent = read_lent(codebase, &setup.lent)?;
         let mut stage = Stage { members: setup.members, ..self.stage(codebase, &lent) };
         let collect = || self.run_untouched(codebase, &Stage { compiles: true, only_collects: true, ..stage.clone() });
         let run = explored.map_or_else(collect, Ok)?;
@@ -116,6 +117,9 @@ impl Sandbox {
             files.remove(path);
         }
         files.extend(lent.clone());
+        // A module that was compiled from Python source would hide the edits to that.
+        let source_of = |path: &str| Some(format!("{}.py", path.strip_suffix(".so")?.rsplit_once(".cpython-")?.0));
+        files.retain(|path, _| source_of(path).is_none_or(|source| !codebase.files.contains_key(&source)));
         let mut tree = Tree::of_project(files, &codebase.extras);
         let is_executable = |path: &&String| {
             let about = codebase.extras.origin.as_ref().and_then(|origin| origin.join(path).metadata().ok());
@@ -140,7 +144,7 @@ impl Sandbox {
             inside.filter(|path| path.ends_with(".py")).any(is_test)
         };
         let members = Vec::from_iter(codebase.layout.members.iter().filter(has_tests).cloned());
-        let mut offered = offered(codebase);
+        let mut offered = offered(codebase, self.needs.installation());
         if offered.is_empty() && members.is_empty() {
             return Ok((Setup::default(), None));
         }
@@ -165,7 +169,7 @@ impl Sandbox {
         let metadata = BTreeSet::from_iter(run.opened.iter().filter_map(|path| Some(path.split_once(".egg-info/")?.0)));
         let is_metadata = |path: &str| path.split_once(".egg-info/").is_some_and(|(name, _)| metadata.contains(name));
         let lent = offered.into_keys().filter(|path| run.opened.contains(path) || is_metadata(path)).collect();
-        Ok((Setup { lent, members, disk_bytes: 0 }, Some(run)))
+        Ok((Setup { lent, members, ..Setup::default() }, Some(run)))
     }
 
     /// The ids of the untouched tests, apart from `except`, that pass with all the user's files and variables. Those
@@ -175,7 +179,7 @@ impl Sandbox {
         let Some(origin) = codebase.extras.origin.as_ref().filter(|origin| origin.is_dir()) else {
             return Ok(Vec::new());
         };
-        let mut offered = offered(codebase);
+        let mut offered = offered(codebase, self.needs.installation());
         fill(&mut offered, &prepared.lent.iter().cloned().collect(), codebase);
         let mut stage = Stage { members: prepared.stage.members.clone(), ..self.stage(codebase, &offered) };
         let bytecode = prepared.stage.tree.files.iter().filter(|(path, _)| path.ends_with(".pyc"));
@@ -214,21 +218,23 @@ fn users_variables(python: &Path) -> BTreeMap<String, String> {
     variables
 }
 
-/// `None` if the project has the file itself.
-fn read_lent(codebase: &Codebase, path: &str) -> Result<Option<(String, Arc<[u8]>)>, Refusal> {
-    if codebase.files.contains_key(path) && codebase.stand_in_metadata().is_none_or(|(made_up, _)| made_up != path) {
-        return Ok(None);
+/// Less those that the project has itself.
+fn read_lent(codebase: &Codebase, paths: &[String]) -> Result<Files, Refusal> {
+    let made_up = codebase.stand_in_metadata().map(|(path, _)| path);
+    let mut lent = Files::new();
+    for path in paths.iter().filter(|path| !codebase.files.contains_key(*path) || made_up == Some(path)) {
+        let file = codebase.extras.origin.clone().unwrap_or_default().join(path);
+        let bytes = std::fs::read(&file).map_err(|error| {
+            refusal(format!("the tests need {}, which is not shared and so in no snapshot: {error}", file.display()))
+                .help("put it back, or have the project's folder beside the snapshot")
+        })?;
+        lent.insert(path.clone(), bytes.into());
     }
-    let file = codebase.extras.origin.clone().unwrap_or_default().join(path);
-    let bytes = std::fs::read(&file).map_err(|error| {
-        refusal(format!("the tests need {}, which is not shared and so in no snapshot: {error}", file.display()))
-            .help("put it back, or have the project's folder beside the snapshot")
-    })?;
-    Ok(Some((path.to_owned(), bytes.into())))
+    Ok(lent)
 }
 
 /// The withheld files, those first that lie nearest to the project's own.
-fn offered(codebase: &Codebase) -> Files {
+fn offered<'a>(codebase: &'a Codebase, installation: &Installation) -> Files {
     let Some(origin) = &codebase.extras.origin else { return Files::new() };
     let known = BTreeSet::from_iter(codebase.files.keys().flat_map(|path| Path::new(path).ancestors()));
     let mut withheld = Vec::from_iter(&codebase.extras.withheld);
@@ -237,6 +243,9 @@ fn offered(codebase: &Codebase) -> Files {
     // Another version of the project may have a file there.
     let made_up = codebase.stand_in_metadata().map(|(path, _)| path);
     withheld.retain(|(path, _)| !known.contains(Path::new(path)) || made_up == Some(path));
+    // A build leaves a second copy of the installed metadata.
+    let package_of = |path: &'a str| path.split_once(".egg-info/")?.0.rsplit('/').next();
+    withheld.retain(|(path, _)| !package_of(path).is_some_and(|package| installation.has(package)));
     let mut total = 0;
     let with_content = withheld.into_iter().take(MOST_OFFERED).filter_map(|(path, file)| {
         let fits = total + file.bytes <= OFFERED_BYTES;

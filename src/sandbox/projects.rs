@@ -88,6 +88,7 @@ pub struct TestResult {
     pub failure: Option<Failure>,
     /// Of a failure, unless the test hung or crashed.
     pub detail: Option<Detail>,
+    pub timed_out: bool,
     pub secs: f64,
     pub called: Vec<usize>,
     pub lines: Lines,
@@ -194,7 +195,7 @@ impl Sandbox {
             shift.disk.allow_files(tree.files.values().map(|bytes| bytes.len()));
             shift.disk.allowed_bytes += prepared.map_or(0, |prepared| prepared.disk_bytes.load(Relaxed));
             if changes.is_empty() {
-                shift.disk.allowed_bytes += super::disk::BUILD_BYTES;
+                shift.disk.measure();
             }
             let room = shift.worker.project_room.folder.clone();
             let mut listener = Listener::new(self, stage, private, (codebase, changes), request);
@@ -223,7 +224,7 @@ impl Sandbox {
                 }
             }
             if let Some(prepared) = prepared.filter(|_| request.tests.is_none()) {
-                prepared.disk_bytes.fetch_max(shift.disk.held_bytes(), Relaxed);
+                prepared.disk_bytes.fetch_max(shift.disk.measured_bytes(), Relaxed);
             }
             Ok(TestRun { bytecode: compiled, written, ..listener.finish() })
         })?;

@@ -144,8 +144,13 @@ impl<'a> Listener<'a> {
         let Some((id, start)) = self.running.take() else { return Ok(false) };
         let is_too_much = matches!(ending, Ending::OutOfMemory | Ending::OutOfDisk);
         let hindrance = result.hindrance.or(is_too_much.then_some(Cause::Limits));
-        let secs = if ending == Ending::TimedOut { allowed } else { child.time.saturating_sub(start) }.as_secs_f64();
-        Ok(self.run.results.insert(id, TestResult { failure: Some(failure), secs, hindrance, ..result }).is_none())
+        let timed_out = ending == Ending::TimedOut;
+        let secs = if timed_out { allowed } else { child.time.saturating_sub(start) }.as_secs_f64();
+        Ok(self
+            .run
+            .results
+            .insert(id, TestResult { failure: Some(failure), timed_out, secs, hindrance, ..result })
+            .is_none())
     }
 
     /// The child's time by which it must reply, and the limit that this comes from.

@@ -145,6 +145,27 @@ def test_without_namespaces_tests_are_counted_by_cause(tmp_path, demanding):
 
 
 @needs_namespaces
+def test_a_snapshot_loses_only_those_tests_on_a_machine_without_namespaces(tmp_path, demanding):
+    init(tmp_path)
+    task = {**TASK, "function": "times3", "buggy_code": "def times3(x):\n    return x + 3"}
+    pool = "tests/test_demanding.py::test_pool"
+    rows = [{**task, "failing_tests": ["tests/test_sums.py::test_times3", pool]}]
+    rows.append({**task, "id": "u", "failing_tests": [pool]})
+    given = [{"task_id": row["id"], "completion": block("x + 3", "x * 3")} for row in rows]
+    experiment = (EXPERIMENT % "t.json").replace('"p"', '"p.snapshot.tar.gz"')
+    write(tmp_path, {"e.toml": experiment, "t.json": json.dumps(rows)})
+
+    def scored(answer):
+        write(tmp_path, {"a.jsonl": json.dumps(answer)})
+        command = [*WITHOUT_NAMESPACES, projects.BINARY, "score", "e.toml", "--answers", "a.jsonl"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    first, second = map(scored, given)
+    assert json.loads(first.stdout)["solved"] and "; 3 that start or signal processes" in first.stderr
+    assert f"its tests, such as `{pool}`, need" in second.stdout + second.stderr
+
+
+@needs_namespaces
 def test_an_answer_stays_inside_its_episode(tmp_path):
     write(tmp_path / "p", BASE)
     outside = write(tmp_path / "outside", {"file": "kept"}) / "file"

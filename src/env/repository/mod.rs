@@ -153,7 +153,7 @@ impl Repository {
         let whole = services.codebase()?;
         let codebase = checked_out(&whole, revision).map_err(|problem| broken(task, format!("{problem:#}")))?;
         let survey = match &codebase.survey {
-            Some(survey) => survey.clone(),
+            Some(survey) => survey::for_this_machine(survey.clone(), &codebase, &sandbox, &services.progress)?,
             None if Arc::ptr_eq(&whole, &codebase) => survey(&codebase, &sandbox, &services.progress)?.into(),
             None => survey_with(&codebase, &sandbox, REVISION_RERUNS)?.into(),
         };
@@ -181,8 +181,13 @@ impl Repository {
             }
         }
         let failing = rows::node_ids(self.failing(task)?, &project.survey);
-        let failing = failing
+        let mut failing = failing
             .map_err(|id| self.failing_tests.broken(task, format!("the project has no test `{id}` that runs")))?;
+        for (id, cause) in project.survey.tests.iter().filter_map(|test| Some((&test.id, test.cause?))) {
+            if failing.remove(id) && failing.is_empty() {
+                return Err(broken(task, format!("its tests, such as `{id}`, {}", cause.in_words())).into());
+            }
+        }
         let mut opened = Opened::new(project, start, failing);
         if let Some(left) = earlier.iter().rev().find_map(|turn| turn.action) {
             opened.workspace = Data::Map(left.clone()).decode()?;

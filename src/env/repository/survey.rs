@@ -1,12 +1,13 @@
 //! Runs a project's tests as they are, to learn which can be relied on and which functions they call.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use crate::codebase::{Cause, Changes, Codebase, Function, LeftOut, Survey, Test};
-use crate::sandbox::{Sandbox, TestRequest};
+use crate::sandbox::{FileGuard, Sandbox, TestRequest};
 use crate::system::progress::Progress;
 
 const FUNCTIONS: &str = include_str!("definitions.py");
@@ -39,19 +40,7 @@ pub fn survey_with(codebase: &Codebase, sandbox: &Sandbox, most_reruns: usize) -
     // A file with tests in it is no source, whatever its name.
     functions.retain(|function| !traced.test_files.contains(&function.path));
 
-    let began = Instant::now();
-    let mut collect_secs = traced.collect_secs;
-    for seed in 1..=most_reruns {
-        if tests.is_empty() || seed > 1 && began.elapsed() > RERUN_TIME {
-            break;
-        }
-        let run = sandbox.run_tests(codebase, &Changes::new(), TestRequest { seed, ..TestRequest::default() })?;
-        collect_secs = run.collect_secs;
-        for test in &mut tests {
-            test.is_flaky |= run.failure(&test.id).is_some() != test.failure.is_some();
-            test.secs = run.results.get(&test.id).map_or(test.secs, |result| result.secs);
-        }
-    }
+    let collect_secs = rerun(&mut tests, codebase, sandbox, most_reruns)?.unwrap_or(traced.collect_secs);
     let is_unreached = |id: &&String| !traced.results.contains_key(*id) && !traced.absent.contains_key(*id);
     let reason = traced.errors.last().map_or("pytest stopped before it", |error| &error.message);
     let unreached = traced.listed.iter().filter(is_unreached);
@@ -65,6 +54,55 @@ pub fn survey_with(codebase: &Codebase, sandbox: &Sandbox, most_reruns: usize) -
         test_files: Some(traced.test_files),
         setup: sandbox.setup(codebase)?,
     })
+}
+
+/// Marks the tests whose verdict changes, and times them untraced. Returns the time that collecting them takes.
+fn rerun(tests: &mut [Test], codebase: &Codebase, sandbox: &Sandbox, most: usize) -> Result<Option<f64>> {
+    let began = Instant::now();
+    let mut collect_secs = None;
+    let mut hanging = Vec::<String>::new();
+    for seed in 1..=most {
+        if tests.is_empty() || seed > 1 && began.elapsed() > RERUN_TIME {
+            break;
+        }
+        let except = Vec::from_iter(hanging.iter().map(String::as_str));
+        let request = TestRequest { seed, except: &except, ..TestRequest::default() };
+        let run = sandbox.run_tests(codebase, &Changes::new(), request)?;
+        collect_secs = Some(run.collect_secs);
+        for test in tests.iter_mut() {
+            test.is_flaky |= run.failure(&test.id).is_some() != test.failure.is_some();
+            test.secs = run.results.get(&test.id).map_or(test.secs, |result| result.secs);
+        }
+        hanging.extend(run.results.into_iter().filter(|(_, result)| result.timed_out).map(|(id, _)| id));
+    }
+    Ok(collect_secs)
+}
+
+/// A snapshot from a machine with namespaces has tests that fail on one without.
+pub fn for_this_machine(
+    survey: Arc<Survey>,
+    codebase: &Codebase,
+    sandbox: &Sandbox,
+    progress: &Progress,
+) -> Result<Arc<Survey>> {
+    if !survey.setup.has_namespaces || sandbox.layers().files == FileGuard::Namespaces {
+        return Ok(survey);
+    }
+    let run = sandbox.run_tests(codebase, &Changes::new(), TestRequest { explains: true, ..TestRequest::default() })?;
+    let mut survey = Survey::clone(&survey);
+    let mut counts = BTreeMap::<Cause, usize>::new();
+    for test in survey.tests.iter_mut().filter(|test| test.is_reliable()) {
+        let Some(failure) = run.failure(&test.id) else { continue };
+        let cause = run.results.get(&test.id).and_then(|result| result.hindrance).unwrap_or(Cause::Surroundings);
+        *counts.entry(cause).or_default() += 1;
+        test.failure = Some(failure.message);
+        test.cause = Some(cause);
+    }
+    if !counts.is_empty() {
+        let counts = Vec::from_iter(counts.iter().map(|(cause, count)| format!("{count} that {}", cause.in_words())));
+        progress.warn(&format!("this machine gives no user namespaces, so tests are left out: {}", counts.join("; ")));
+    }
+    Ok(survey.into())
 }
 
 fn functions(codebase: &Codebase, sandbox: &Sandbox) -> Result<Vec<Function>> {

@@ -1,6 +1,6 @@
 """On real projects, `init --repo` keeps the tests that plain pytest passes.
 
-`RUNNER_PROJECTS` names a folder of checkouts. Beside each `NAME` is an environment `NAME.venv` with what its tests need.
+`RUNNER_PROJECTS` names a folder of checkouts. Beside each `NAME` is `NAME.venv`, with what its tests need.
 """
 
 import os
