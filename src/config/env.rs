@@ -331,6 +331,19 @@ pub struct Sandbox {
     pub allow_partial: bool,
 }
 
+impl Sandbox {
+    /// The key of each limit, and whether it differs from the default.
+    pub fn limits(&self) -> [(&'static str, bool); 4] {
+        let usual = Self::default();
+        [
+            ("sandbox.timeout_secs", self.timeout_secs != usual.timeout_secs),
+            ("sandbox.case_timeout_secs", self.case_timeout_secs != usual.case_timeout_secs),
+            ("sandbox.memory_mb", self.memory_mb != usual.memory_mb),
+            ("sandbox.disk_mb", self.disk_mb != usual.disk_mb),
+        ]
+    }
+}
+
 impl Default for Sandbox {
     fn default() -> Self {
         Self {

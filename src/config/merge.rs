@@ -31,8 +31,9 @@ impl Merged {
         // Limits that were set for another environment go with it.
         let environment = layer.table.get("env").and_then(|env| env.get("type")?.as_str());
         if environment.is_some_and(|name| ["command", "openenv"].iter().any(|other| name.eq_ignore_ascii_case(other))) {
-            self.remove("sandbox.timeout_secs");
-            self.remove("sandbox.case_timeout_secs");
+            for (key, _) in super::Sandbox::default().limits() {
+                self.remove(key);
+            }
         }
         let tree = self.index("", &cells::nested_table(layer)?);
         let figment = Figment::from(Serialized::defaults(&self.tree)).merge(Serialized::defaults(tree));

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::suites::{self, Members};
 use super::{Purpose, columns, likeness, methods, split};
 use crate::audit::{Audit, Auditor};
-use crate::config::{AnswerFormat, BeforeRun, Environment, Experiment, Loaded, Sandbox, Tracker, Training};
+use crate::config::{AnswerFormat, BeforeRun, Environment, Experiment, Loaded, Tracker, Training};
 use crate::data::map_in_order;
 use crate::error::Refusal;
 use crate::reward::Scorer;
@@ -34,22 +34,20 @@ pub fn count_steps(training: &Training, prompts_per_step: usize, iterations: usi
 }
 
 /// Refuses a limit of the sandbox beside an environment that runs outside it, unless a run has recorded that limit.
-fn check_time_limits(Loaded { experiment, origins, .. }: &Loaded) -> Result<(), Refusal> {
+fn check_sandbox_limits(Loaded { experiment, origins, .. }: &Loaded) -> Result<(), Refusal> {
     if !matches!(experiment.env, Environment::Command { .. } | Environment::Openenv { .. }) {
         return Ok(());
     }
-    let limits = [
-        ("sandbox.timeout_secs", experiment.sandbox.timeout_secs != Sandbox::default().timeout_secs),
-        ("sandbox.case_timeout_secs", experiment.sandbox.case_timeout_secs.is_some()),
-    ];
-    for (key, is_set) in limits {
+    for (key, is_set) in experiment.sandbox.limits() {
         let is_recorded = origins.get(key).is_some_and(|origin| {
             let run = RunFiles::new(&origin.folder);
             origin.typed.is_none() && run.holds_a_run()
         });
         if is_set && !is_recorded {
             let problem = origins.refuse(key, format!("`{key}` does not limit a command or a server"));
-            return Err(problem.help("remove it, and set `env.timeout_secs`"));
+            return Err(
+                problem.help("remove it; they run outside the sandbox, and `env.timeout_secs` limits their time")
+            );
         }
     }
     Ok(())
@@ -58,7 +56,7 @@ fn check_time_limits(Loaded { experiment, origins, .. }: &Loaded) -> Result<(), 
 impl Checked {
     /// Checks what scoring needs, and every template.
     pub fn new(mut loaded: Loaded, progress: &Progress) -> Result<Self> {
-        check_time_limits(&loaded)?;
+        check_sandbox_limits(&loaded)?;
         crate::task::pin_datasets(&mut loaded, progress)?;
         let mut scorer = Scorer::new(&loaded, progress)?;
         let mut tasks = TaskSet::load(&loaded, &scorer.executor.services, &scorer.executor)?;

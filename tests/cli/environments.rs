@@ -157,8 +157,12 @@ fn a_command_that_hangs_on_one_answer_fails_it_and_leftover_processes_hold_nothi
     assert_eq!(rows[1]["outcome"]["timed_out"], true);
     // The base's limit went with its environment.
     project.runner("check d.toml").ok();
-    for key in ["sandbox.timeout_secs", "sandbox.case_timeout_secs"] {
-        project.runner(&format!("check d.toml --set {key}=1")).refuses(&[key, "does not limit", "`env.timeout_secs`"]);
+    for key in ["sandbox.timeout_secs", "sandbox.case_timeout_secs", "sandbox.memory_mb", "sandbox.disk_mb"] {
+        project.runner(&format!("check d.toml --set {key}=100")).refuses(&[
+            key,
+            "does not limit",
+            "`env.timeout_secs`",
+        ]);
     }
 }
 
