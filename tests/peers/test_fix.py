@@ -208,6 +208,11 @@ def test_lines_that_the_model_was_not_shown_are_not_lost(tmp_path):
     assert status == 1 and "line 6 of calc/core.py, which the model was not shown" in words
     assert unrelated in (project / CORE).read_text()
 
+    # What the suspect calls is in its context, which a prompt of the user's own may leave out.
+    write(project, {CORE: f"def double(x):\n    return report(x) + 2\n\n\n{unrelated}"})
+    assert fix(tmp_path, "--set=prompt.text={{ task.excerpt }}<ask>")[0] == 1
+    assert fix(tmp_path)[0] == 0
+
 
 @pytest.mark.parametrize(
     ("test", "saying"),

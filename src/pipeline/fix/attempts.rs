@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::check::{Flaw, Project};
 use super::patch::{hunks, merge, since};
+use crate::chat::message::Text;
 use crate::codebase::{Changes, Test, Workspace};
 use crate::data::Data;
 use crate::engine::Decoding;
@@ -15,10 +16,11 @@ use crate::pipeline::{Job, Started};
 use crate::reward::Verdict;
 use crate::rollout::{Episode, OomBackoff};
 use crate::system::progress::{Progress, Unit};
-use crate::task::Task;
+use crate::task::{Prompter, Task};
 
 pub struct Attempts<'a> {
     project: &'a Project<'a>,
+    prompter: &'a Prompter,
     /// The repairs so far, and the tests that still fail with them.
     pub changes: Changes,
     pub left: Vec<&'a Test>,
@@ -45,20 +47,25 @@ fn tests_of(task: &Task) -> Vec<String> {
     task.field("failing_tests").and_then(|tests| tests.decode().ok()).unwrap_or_default()
 }
 
-/// The code that its task shows, and all that was said after the prompt.
-fn seen_in(episode: &Episode) -> String {
+/// Its prompt, its suspect, and all that was said afterwards.
+fn seen_in(episode: &Episode, prompter: &Prompter) -> Result<String> {
     let task = &episode.example.task;
-    let mut texts = task.field("context").and_then(|items| items.decode::<Vec<String>>().ok()).unwrap_or_default();
+    let mut texts = match prompter.render(task)? {
+        Text::Raw(text) => vec![text],
+        Text::Chat(chat) => chat.messages.into_iter().filter_map(|message| message.content).collect(),
+    };
     texts.push(task.label("excerpt"));
     texts.extend(episode.turns.iter().flat_map(|turn| [turn.text.clone(), turn.feedback.clone()]));
-    texts.join("\n")
+    Ok(texts.join("\n"))
 }
 
 impl<'a> Attempts<'a> {
     /// Each of the job's tasks first gets a greedy answer.
-    pub fn make(project: &'a Project<'a>, job: &Job, progress: &Progress) -> Result<Self> {
+    pub fn make(project: &'a Project<'a>, job: &'a Job, progress: &Progress) -> Result<Self> {
         let left = project.asked.failing.clone();
-        let mut attempts = Self { project, changes: Changes::new(), left, misses: Vec::new(), checked: HashSet::new() };
+        let prompter = job.scorer.executor.prompter.as_ref().expect("the examples were made with it");
+        let mut attempts =
+            Self { project, prompter, changes: Changes::new(), left, misses: Vec::new(), checked: HashSet::new() };
         let Started { decoder, params, .. } = Started::new(job, Path::new("."), progress)?;
         let policy = Policy { decoder: &decoder, params: &params };
         let suite = &job.plan.suites[0];
@@ -132,7 +139,7 @@ impl<'a> Attempts<'a> {
     /// Adds the repair to the others if it mends `tests` and harms nothing.
     fn take(&mut self, repair: &Changes, episode: &Episode, tests: &[String]) -> Result<Option<Flaw>> {
         let project = self.project;
-        if let Some(flaw) = project.unseen_loss(repair, &seen_in(episode)) {
+        if let Some(flaw) = project.unseen_loss(repair, &seen_in(episode, self.prompter)?) {
             return Ok(Some(flaw));
         }
         let Some(both) = merge(project.codebase, &self.changes, &project.with_hard_links(repair)) else {
