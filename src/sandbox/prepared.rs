@@ -15,7 +15,7 @@ use super::checkout::{PROJECT, Tree};
 use super::enclosure::{Enclosure, Mount};
 use super::installed::Installation;
 use super::private::Private;
-use super::projects::{TestRequest, TestRun};
+use super::projects::{TestLimit, TestRequest, TestRun};
 use super::{FileGuard, Sandbox};
 use crate::codebase::{Changes, Codebase, Files, MAX_BYTES, Setup, is_test};
 use crate::error::{Refusal, refusal};
@@ -200,7 +200,7 @@ impl Sandbox {
             None,
             codebase,
             &Changes::new(),
-            TestRequest { except: &except, ..TestRequest::default() },
+            TestRequest { except: &except, limit: TestLimit::OUTSIDE, ..TestRequest::default() },
         )?;
         Ok(run.passed().map(|id| prepared.private.alias(id.to_owned(), false)).collect())
     }

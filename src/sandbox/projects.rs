@@ -53,6 +53,11 @@ pub enum TestLimit {
     Each(Duration),
 }
 
+impl TestLimit {
+    /// A test that passes in this time is slow, and does not hang.
+    pub(super) const OUTSIDE: Self = Self::Each(Duration::from_secs(60));
+}
+
 impl Default for TestLimit {
     fn default() -> Self {
         Self::Each(Duration::from_secs(20))
