@@ -63,12 +63,15 @@ impl Enclosure {
         enclosure
     }
 
-    /// Adds all that the user can read.
-    pub fn widen(&mut self) {
+    /// Adds all that the user can read. Of `/tmp`, whose entries come and go, that is only the one with the project in it.
+    pub fn widen(&mut self, project: &Path) {
         self.0.retain(|_, mount| *mount != Mount::Empty);
         let top = std::fs::read_dir("/").into_iter().flatten().flatten().map(|entry| entry.path());
         for path in top.filter(|path| !NEVER_SHOWN.iter().any(|never| path == Path::new(never))) {
             self.show(&path);
+        }
+        if let Some(entry) = project.ancestors().find(|folder| folder.parent() == Some(Path::new("/tmp"))) {
+            self.show(entry);
         }
     }
 

@@ -185,7 +185,7 @@ impl Sandbox {
         let bytecode = prepared.stage.tree.files.iter().filter(|(path, _)| path.ends_with(".pyc"));
         stage.tree.files.extend(bytecode.map(|(path, bytes)| (path.clone(), bytes.clone())));
         if let Some(enclosure) = &mut stage.enclosure {
-            enclosure.widen();
+            enclosure.widen(origin);
             enclosure.remove(Path::new(PLACE));
             enclosure.put(origin, Mount::Room(PROJECT));
             enclosure.show(&origin.join(".git"));
