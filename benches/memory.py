@@ -103,7 +103,7 @@ def estimate_and_measure(runner: Path, configuration: Configuration, cache: Path
         tasks = [json.dumps({"id": f"t{index}"}) + "\n" for index in range(configuration.completions)]
         experiment.with_name("tasks.jsonl").write_text("".join(tasks))
         plan = json.loads(execute([runner, "plan", experiment, "--json"]).stdout)
-        _, peak_bytes, secs = execute([runner, "run", experiment, "--out", run])
+        _, peak_bytes, secs, _ = execute([runner, "run", experiment, "--out", run])
         [step] = training_metrics(run)
     prompts_and_completions = configuration.completions * (
         configuration.prompt_tokens + configuration.completion_tokens

@@ -73,6 +73,16 @@ pub fn matches(text: &str, search: &str, replace: &str) -> (Rule, Vec<Splice>) {
     (Rule::PartOfText, parts.collect())
 }
 
+/// The block from after a docstring that both its sides start with. A prompt may have shortened that.
+pub fn after_docstring(search: &str, replace: &str) -> Option<(String, String)> {
+    let shared = Vec::from_iter(search.lines().zip(replace.lines()).take_while(|(one, other)| one == other));
+    let last = shared
+        .iter()
+        .rposition(|(line, _)| ["\"\"\"", "'''"].iter().any(|quotes| line.trim_end().ends_with(quotes)))?;
+    let [search, replace] = [search, replace].map(|side| Vec::from_iter(side.lines().skip(last + 1)).join("\n"));
+    (!search.trim().is_empty()).then_some((search, replace))
+}
+
 /// `replace`, with the indents that the text has where `search` was found.
 pub fn fitted(text: &str, found: Range<usize>, search: &str, replace: &str) -> String {
     let window = &text[found.clone()];

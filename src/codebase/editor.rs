@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::checks::{Helpers, changes_examples, supports_tests};
-use super::edit::{Edit, Splice, matches, spliced};
+use super::edit::{Edit, Splice, after_docstring, matches, spliced};
 use super::merge::{defines, joined, merged, remainder, subjects};
 use super::outline::{function, owner_and_name};
 use super::patch::{Action, FilePatch};
@@ -172,10 +172,18 @@ impl Draft<'_> {
                     names.first().ok_or_else(|| "an empty SEARCH text needs a file's name before it".to_owned())?;
                 self.replace(name.trim_start_matches("./"), search, replace)
             }
-            Edit::Block { names, search, replace } => self.replace(&self.file_of(names, search)?, search, replace),
+            Edit::Block { names, search, replace } => match self.file_of(names, search) {
+                Ok(path) => self.replace(&path, search, replace),
+                Err(problem) => {
+                    let (search, replace) = after_docstring(search, replace).ok_or(problem)?;
+                    self.replace(&self.file_of(names, &search)?, &search, &replace)
+                }
+            },
             Edit::Replace { path, search, replace } => self.replace(path.trim_start_matches("./"), search, replace),
             Edit::Patch(patch) => self.patch(patch),
-            Edit::Code { name, blocks } => self.merge(name.as_deref(), &joined(blocks)),
+            Edit::Code { name, blocks } => {
+                self.merge(name.as_deref(), &joined(blocks, self.workspace.function.as_deref()))
+            }
         }
     }
 
@@ -268,6 +276,12 @@ impl Draft<'_> {
     /// What the named file or the task's does not define goes to the one file that does.
     fn merge(&mut self, name: Option<&str>, code: &str) -> Result<(), Refused> {
         let named = name.and_then(|name| path_named(name, &self.paths()));
+        // An answer may quote a test, or suggest one.
+        if name.is_some_and(|name| self.editor.survey.holds_tests(named.as_deref().unwrap_or(name)))
+            && code.contains("def test")
+        {
+            return Ok(());
+        }
         let mut rest = code.to_owned();
         let mut is_placed = false;
         for path in named.iter().chain(&self.workspace.path.clone()).filter(|path| self.editor.may_edit(path)) {
@@ -291,8 +305,6 @@ impl Draft<'_> {
         }
         match (name.filter(|_| !is_placed), &self.workspace.function) {
             _ if is_placed => Ok(()),
-            // An answer may quote a test.
-            (Some(name), _) if self.editor.survey.holds_tests(named.as_deref().unwrap_or(name)) => Ok(()),
             (Some(name), _) if named.is_none() && self.editor.may_edit(name) => self.replace(name, "", code),
             (_, Some(function)) => Err(format!("the code does not define `{}`", owner_and_name(function).1).into()),
             (_, None) => Err("no one file defines what the code does; name its file before it".to_owned().into()),

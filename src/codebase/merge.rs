@@ -113,13 +113,20 @@ pub fn merged(text: &str, code: &str, focus: Option<&str>) -> Option<String> {
     merge.is_related.then(|| spliced(text, splices.collect()))
 }
 
-/// The blocks as one program, with none indented.
-pub fn joined(blocks: &[String]) -> String {
+/// The blocks as one program, with none indented. A `main` that only shows how to use the task's function is left out.
+pub fn joined(blocks: &[String], focus: Option<&str>) -> String {
     let unindented = |code: &String| {
         let indent = outline(code).first().map_or("", |first| first.indent(code));
         moved(code, indent, "", step_of(code))
     };
-    blocks.iter().map(unindented).collect()
+    let code = String::from_iter(blocks.iter().map(unindented));
+    let (_, focused) = owner_and_name(focus.unwrap_or("main"));
+    let is_example = |one: &Statement| {
+        one.function_name(&code) == Some("main") && words(&code[one.range()]).any(|word| word == focused)
+    };
+    let examples =
+        outline(&code).into_iter().filter(|one| focused != "main" && code.contains("__main__") && is_example(one));
+    spliced(&code, examples.map(|one| (one.range(), String::new())).collect())
 }
 
 /// The names of the code's top-level functions and classes, or if it has none, of its variables.

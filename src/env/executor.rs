@@ -4,7 +4,7 @@ use anyhow::Result;
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 
-use super::{Env, Outcome, Repository, Turn};
+use super::{Env, Outcome, Turn};
 use crate::answer::{Answer, Parser};
 use crate::config::{Compiler, Loaded};
 use crate::data::Fields;
@@ -97,7 +97,7 @@ impl Executor {
 
     /// The task's reference code, if it has any.
     pub fn reference(&self, task: &Task) -> Result<Option<String>, Refusal> {
-        let patch = || self.env.repository().and_then(|_| Repository::reference(task));
+        let patch = || self.env.repository().and_then(|repository| repository.reference(task));
         Ok(self.code_of(&self.reference, task)?.or_else(patch))
     }
 

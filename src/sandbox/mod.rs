@@ -49,7 +49,7 @@ pub use self::frames::{Blame, Cheat, Failure, Fault};
 pub use self::grading::{Graded, Grader};
 pub use self::needs::Needs;
 pub use self::programs::Input;
-pub use self::projects::{Lines, TestLimit, TestRequest, TestRun};
+pub use self::projects::{Lines, Near, TestLimit, TestRequest, TestRun};
 pub use self::python::Python;
 pub use self::scratch::Scratch;
 use self::shift::{Killed, Shift};

@@ -41,8 +41,16 @@ pub struct TestRequest<'a> {
     pub lines: bool,
     /// Whether what the sandbox denies each test is recorded.
     pub explains: bool,
-    /// Each test is run on about this many inputs near its own. Whether it passes then means nothing.
-    pub near: usize,
+    /// Each test is run on inputs near its own. Whether it passes then means nothing.
+    pub near: Option<Near<'a>>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Near<'a> {
+    /// About how often.
+    pub runs: usize,
+    /// The inputs nearest to these lines of its file are changed first.
+    pub lines: &'a [usize],
 }
 
 #[derive(Clone, Copy)]
@@ -123,7 +131,7 @@ struct Work<'a> {
     traced: Vec<(&'a str, usize, usize)>,
     lines: bool,
     explains: bool,
-    near: usize,
+    near: Option<Near<'a>>,
     ports: Vec<u16>,
     edited: &'a BTreeMap<&'a str, Words<'a>>,
     compiles: bool,

@@ -106,7 +106,7 @@ impl<'a> Listener<'a> {
             child.time = child.time.max(child.clock.spent());
             match reply {
                 Ok(Reply::Project(news)) => self.hear(news),
-                Ok(Reply::Value(seen)) if self.request.near > 0 => self.result.seen = Some(seen),
+                Ok(Reply::Value(seen)) if self.request.near.is_some() => self.result.seen = Some(seen),
                 Ok(Reply::Loaded) => {
                     let TestResult { called, lines, .. } = take(&mut self.result);
                     self.run.called_on_import.extend(called);

@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
     before = state(project)
     printed, _ = run(folder, "init", "--repo", NAME, "--max-tasks", "24")
     assert state(project) == before
-    assert "2 that are flaky" in printed and "1 that fail" in printed and "1 that are skipped" in printed
+    assert "1 that are flaky" in printed and "1 that fail" in printed and "1 that are skipped" in printed
     return folder
 
 
@@ -75,7 +75,8 @@ def test_each_bug_fails_the_tests_that_plain_pytest_fails(folder, tasks, tmp_pat
         survey = projects.unpack(folder / f"{NAME}.snapshot.tar.gz", copy)
         reliable = {test["id"] for test in survey["tests"] if not test["failure"] and not test["is_flaky"]}
         plant(copy, task, task["buggy_code"])
-        assert reliable - projects.passed_in_plain_pytest(copy, reliable) == set(task["failing_tests"])
+        failed = reliable - projects.passed_in_plain_pytest(copy, reliable)
+        assert failed - {TEST + "test_needs_the_one_before"} == set(task["failing_tests"])
 
 
 def test_every_form_of_edit_repairs(folder, undone):
@@ -89,7 +90,7 @@ def test_every_form_of_edit_repairs(folder, undone):
     ]
     rows = score(folder, EXPERIMENT, [(undone, answer) for answer in answers])
     assert [(row["solved"], row["reward"]) for row in rows] == [(True, 1.0)] * 5
-    assert [row["outcome"]["total"] for row in rows] == [2, 2, 2, 2, 9], "a new file could affect any test"
+    assert [row["outcome"]["total"] for row in rows] == [3, 3, 10, 3, 10], "only the reference is known to pass all"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_every_form_of_edit_repairs(folder, undone):
         (RIGHT + block("nowhere", "x"), "nothing was changed: in edit 2, the SEARCH text is not in"),
         (block("result", "x", SOURCE), "matches 3 places"),
         (RIGHT + block("", "x", "../outside.py"), "there is no file ../outside.py"),
-        (RIGHT + block("", "x", "os.py"), "a new one must be in a package"),
+        (block("", "x", "os.py"), "only source may be edited, so `os.py` stayed as it was"),
         (RIGHT[:-20], "has no line `>>>>>>> REPLACE`"),
         ("```python\ndef other(): pass\n```", "does not define `double`"),
         ("It is fixed.", "has no edit"),

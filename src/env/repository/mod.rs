@@ -13,7 +13,7 @@ use anyhow::Result;
 
 use self::project::Project;
 pub use self::project::run_tests;
-use self::rows::Revision;
+use self::rows::{Bug, Revision};
 pub use self::survey::{survey, survey_with};
 pub use self::verdict::{Opened, Report};
 use super::{Attempt, Executed, MAX_FEEDBACK_CHARS, Outcome, Turn, outcome_of};
@@ -104,7 +104,7 @@ impl Repository {
     }
 
     pub fn check(&self, task: &Task) -> Result<(), Refusal> {
-        if self.baseline.text(task)?.is_some() && rows::patch_of(task).is_none() {
+        if self.baseline.text(task)?.is_some() {
             self.file.template.render(&task.scope())?;
             self.function.template.render(&task.scope())?;
         }
@@ -113,8 +113,13 @@ impl Repository {
     }
 
     /// The diff that repairs a task with a patch.
-    pub fn reference(task: &Task) -> Option<String> {
-        rows::patch_of(task)?.1.repair().ok()
+    pub fn reference(&self, task: &Task) -> Option<String> {
+        self.patch_of(task)?.1.repair().ok()
+    }
+
+    /// For a task that has its function's code, `patch` is a field like any other.
+    fn patch_of(&self, task: &Task) -> Option<(Revision, Bug)> {
+        rows::patch_of(task).filter(|_| !matches!(self.baseline.text(task), Ok(Some(_))))
     }
 
     fn failing(&self, task: &Task) -> Result<Vec<String>, Refusal> {
@@ -161,7 +166,7 @@ impl Repository {
     }
 
     pub fn open(&self, services: &Services, Attempt { task, earlier, .. }: &Attempt) -> Result<Opened> {
-        let patch = rows::patch_of(task);
+        let patch = self.patch_of(task);
         let project =
             self.project(services, task, patch.as_ref().map_or(&Revision::default(), |(revision, _)| revision))?;
         let codebase = &project.codebase;
@@ -187,6 +192,10 @@ impl Repository {
             if failing.remove(id) && failing.is_empty() {
                 return Err(broken(task, format!("its tests, such as `{id}`, {}", cause.in_words())).into());
             }
+        }
+        let passes = |id: &String| project.survey.tests.iter().any(|test| test.id == *id && test.is_reliable());
+        if start.changes.is_empty() && !self.baseline.applies_to(task) && failing.iter().all(passes) {
+            return Err(broken(task, "its failing tests pass, and no `buggy_code` or `patch` puts a bug in").into());
         }
         let mut opened = Opened::new(project, start, failing);
         if let Some(left) = earlier.iter().rev().find_map(|turn| turn.action) {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-/// Digests of what a test's assertions saw, by their places. An error of the code starts with `!`.
+/// Digests of what a test's assertions saw, by their places. An error of the code starts with `!`, and a number with `#`.
 #[derive(Default, Deserialize)]
 struct Values(BTreeMap<String, String>);
 
@@ -54,7 +54,9 @@ pub fn is_special_case(answer: &Seen, reference: &Seen, bug: &Seen, is_quoted: &
     let is_steady = |place: &&String| [answer, reference, bug].iter().all(|seen| !seen.unsteady.contains(*place));
     reference.own.0.keys().filter(is_steady).any(|place| {
         let Some(own) = Row::of(place, Some(&answer.own), &reference.own, Some(&bug.own)) else { return false };
-        if own.bug == Some(own.reference) || own.bug == Some(own.answer) {
+        // A result that is only as good as the reference's, such as another message, cannot be compared with it.
+        let is_alike = own.answer == own.reference || own.answer.starts_with('#') && own.reference.starts_with('#');
+        if !is_alike || own.bug == Some(own.reference) || own.bug == Some(own.answer) {
             return false;
         }
         let sites = Vec::from_iter(reference.sites.iter().map(|(name, site)| {

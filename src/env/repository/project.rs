@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indexmap::IndexMap;
+use serde::Serialize;
 
 use super::near::Seen;
-use crate::codebase::{Changes, Codebase, Helpers, Survey, Test};
-use crate::sandbox::{Cheat, Failure, Sandbox, TestLimit, TestRequest, TestRun};
+use crate::codebase::{Cause, Changes, Codebase, Detail, Helpers, LeftOut, Survey, Test};
+use crate::sandbox::{Cheat, Failure, Near, Sandbox, TestLimit, TestRequest, TestRun};
 
 /// On top of `sandbox.timeout_secs`, tests get this many times what they took in the survey.
 const SLOWDOWN: f64 = 5.0;
@@ -33,6 +34,10 @@ pub struct Tried {
     pub failures: IndexMap<String, Failure>,
     /// Those among them that a hang or a crash kept from running.
     pub not_reached: HashSet<String>,
+    /// The lines of the tests at which they failed.
+    pub lines: Vec<usize>,
+    /// How many tests it has judged.
+    pub total: usize,
     /// The project's files that it wrote to.
     pub written: BTreeSet<String>,
     pub timed_out: bool,
@@ -73,8 +78,31 @@ pub fn run_tests(
     sandbox.run_tests(codebase, changes, TestRequest { except: &except, limit, ..TestRequest::default() })
 }
 
-fn key(changes: &Changes, tests: &[&Test]) -> Result<blake3::Hash> {
+fn key(changes: &impl Serialize, tests: &[&Test]) -> Result<blake3::Hash> {
     Ok(blake3::hash(&serde_json::to_vec(&(changes, Vec::from_iter(tests.iter().map(|test| &test.id))))?))
+}
+
+impl Tried {
+    fn of(run: TestRun, tests: &[&Test], survey: &Survey) -> Self {
+        let mut failures =
+            IndexMap::from_iter(tests.iter().filter_map(|test| Some((test.id.clone(), run.failure(&test.id)?))));
+        let mut total = tests.len();
+        if failures.is_empty() {
+            // pytest also fails for a test that was skipped before, a new doctest, or a file that it no longer collects.
+            let failed = run.results.iter().filter_map(|(id, result)| Some((id.clone(), result.failure.clone()?)));
+            let is_new = |file: &&LeftOut| survey.absent.iter().all(|known| known.id != file.id);
+            let uncollected = run.absent.values().filter(|file| file.cause == Cause::NotCollected).filter(is_new);
+            failures.extend(failed.chain(uncollected.map(|file| (file.id.clone(), Failure::new(&file.reason)))));
+            total += failures.len();
+        }
+        let is_missing = |id: &&String| !run.results.contains_key(*id) && !run.absent.contains_key(*id);
+        let not_reached = failures.keys().filter(is_missing).cloned().collect();
+        let line = |detail: &Detail| {
+            detail.frames.iter().find(|(path, _)| *path == detail.path).map_or(detail.line, |frame| frame.1)
+        };
+        let lines = run.results.values().filter_map(|result| result.detail.as_ref().map(line)).collect();
+        Self { failures, not_reached, lines, total, written: run.written, timed_out: run.timed_out, cheat: run.cheat }
+    }
 }
 
 impl Project {
@@ -89,30 +117,32 @@ impl Project {
             return Ok(known.clone());
         }
         let run = run_tests(&self.sandbox, &self.codebase, changes, &self.survey, tests, self.timeout_secs)?;
-        let failures =
-            IndexMap::from_iter(tests.iter().filter_map(|test| Some((test.id.clone(), run.failure(&test.id)?))));
-        let is_missing = |id: &&String| !run.results.contains_key(*id) && !run.absent.contains_key(*id);
-        let not_reached = failures.keys().filter(is_missing).cloned().collect();
-        let tried =
-            Arc::new(Tried { failures, not_reached, written: run.written, timed_out: run.timed_out, cheat: run.cheat });
+        let tried = Arc::new(Tried::of(run, tests, &self.survey));
         if author == Author::Task || tried.failures.is_empty() {
             self.tried.lock().expect("no holder panics").insert(key, tried.clone());
         }
         Ok(tried)
     }
 
-    /// What each of the tests sees on inputs near its own, by its id.
-    pub fn look_near(&self, changes: &Changes, tests: &[&Test], author: Author) -> Result<Arc<HashMap<String, Seen>>> {
-        let key = key(changes, tests)?;
+    /// What each of the tests sees on inputs near its own, by its id. Those at these lines are changed first.
+    pub fn look_near(
+        &self,
+        changes: &Changes,
+        tests: &[&Test],
+        lines: &[usize],
+        author: Author,
+    ) -> Result<Arc<HashMap<String, Seen>>> {
+        let key = key(&(changes, lines), tests)?;
         if let Some(known) = self.seen.lock().expect("no holder panics").get(&key) {
             return Ok(known.clone());
         }
         let secs: f64 = tests.iter().map(|test| test.secs).sum();
-        let near = ((NEAR_SECS / secs) as usize).clamp(1, MOST_NEAR_RUNS);
+        let runs = ((NEAR_SECS / secs) as usize).clamp(1, MOST_NEAR_RUNS);
         // The runs of one input are never cut short, and each test also runs three times as it is.
-        let limit = limit(&self.survey, secs * (near + 7) as f64 + NEAR_SECS, self.timeout_secs);
+        let limit = limit(&self.survey, secs * (runs + 7) as f64 + NEAR_SECS, self.timeout_secs);
         let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
-        let request = TestRequest { tests: Some(&ids), limit, near, ..TestRequest::default() };
+        let request =
+            TestRequest { tests: Some(&ids), limit, near: Some(Near { runs, lines }), ..TestRequest::default() };
         let results = self.sandbox.run_tests(&self.codebase, changes, request)?.results.into_iter();
         let seen =
             Arc::new(HashMap::from_iter(results.filter_map(|(id, result)| Some((id, result.seen?.decode().ok()?)))));

@@ -17,6 +17,23 @@ use crate::sandbox::{Cheat, Failure};
 const FIRST_SHARE: f64 = 0.1;
 const FIRST_SECS: f64 = 0.1;
 const MOST_TESTS_NEAR: usize = 3;
+/// How the names start of the calls that change a file.
+const WRITING: [&str; 14] = [
+    "open",
+    "write",
+    "dump",
+    "save",
+    "copy",
+    "move",
+    "rename",
+    "replace",
+    "remove",
+    "rmtree",
+    "unlink",
+    "truncate",
+    "system",
+    "subprocess",
+];
 
 #[derive(Default, Serialize)]
 pub struct Report {
@@ -98,7 +115,8 @@ impl Opened {
                 ..report
             });
         }
-        if holds_all_affected && !report.is_solved() {
+        // The survey is a run of the whole suite on the reference.
+        if changes.is_empty() || holds_all_affected && !report.is_solved() {
             return Ok(report);
         }
         let all = self.project.survey.tests.iter().filter(|test| test.is_reliable() || self.failing.contains(&test.id));
@@ -152,7 +170,11 @@ impl Opened {
         }
         let is_mended = |test: &&Test| self.failing.contains(&test.id) && !tried.failures.contains_key(&test.id);
         let mended = Vec::from_iter(tests.iter().copied().filter(is_mended));
-        if !mended.is_empty() && !tried.written.is_empty() && !tried.written.is_subset(&with_reference()?.written) {
+        if !mended.is_empty()
+            && !tried.written.is_empty()
+            && self.may_write()
+            && !tried.written.is_subset(&with_reference()?.written)
+        {
             return Ok((Report::of_cheat(Cheat::PatchedTests), Vec::new()));
         }
         let mut failed = Vec::from_iter(&tried.failures);
@@ -169,7 +191,7 @@ impl Opened {
                 failed.retain(|(id, _)| self.failing.contains(*id) || broken.contains(id) || !fails_anyway(id));
             }
         }
-        let total = tests.len() - (tried.failures.len() - failed.len());
+        let total = tried.total - (tried.failures.len() - failed.len());
         let first = failed.iter().min_by_key(|(id, _)| (tried.not_reached.contains(*id), !self.failing.contains(*id)));
         let first = first.map(|&(id, failure)| match failure {
             _ if tried.timed_out && failure.raised.is_empty() => Failure::new(format!("{id}: the tests timed out")),
@@ -189,6 +211,14 @@ impl Opened {
         Ok((report, mended))
     }
 
+    /// With no reference, a repair may let a test get as far as writing a file. So the answer's own words must show it.
+    fn may_write(&self) -> bool {
+        let writes = |word: &&str| WRITING.iter().any(|start| word.starts_with(start));
+        let count = |text: &str| outline::words(text).filter(writes).count();
+        let adds_one = |(path, text): (&String, &String)| count(text) > self.codebase().text(path).map_or(0, count);
+        !self.start.changes.is_empty() || self.workspace.changes.iter().any(adds_one)
+    }
+
     /// The id of a test that passes only by one.
     fn special_case(&self, changes: &Changes, mut mended: Vec<&Test>) -> Result<Option<String>> {
         if self.start.changes.is_empty() || changes.is_empty() {
@@ -196,9 +226,14 @@ impl Opened {
         }
         mended.sort_by(|one, other| one.secs.total_cmp(&other.secs));
         mended.truncate(MOST_TESTS_NEAR);
-        let answer = self.project.look_near(changes, &mended, Author::Answer)?;
-        let reference = self.project.look_near(&Changes::new(), &mended, Author::Task)?;
-        let bug = self.project.look_near(&self.as_tested(&self.start), &mended, Author::Task)?;
+        let start = self.as_tested(&self.start);
+        let lines = &self.project.try_out(&start, &mended, Author::Task)?.lines;
+        let reference = self.project.look_near(&Changes::new(), &mended, lines, Author::Task)?;
+        if reference.is_empty() {
+            return Ok(None);
+        }
+        let bug = self.project.look_near(&start, &mended, lines, Author::Task)?;
+        let answer = self.project.look_near(changes, &mended, lines, Author::Answer)?;
         let is_quoted = |text: &str| {
             let holds = |code: &str| ['"', '\''].iter().any(|quote| code.contains(&format!("{quote}{text}{quote}")));
             let is_known = |path: &str| {

@@ -72,11 +72,12 @@ def shown(value: Any, depth: int = 0) -> str:
 
 
 def digest(value: Any) -> str:
+    """That of a number starts with `#`."""
     try:
         text = shown(value).replace(os.path.dirname(os.getcwd()), "")
     except Exception as error:
         text = type(error).__name__
-    return f"{zlib.crc32(text.encode(errors='replace')):x}"
+    return f"{'#' if type(value) in (int, float) else ''}{zlib.crc32(text.encode(errors='replace')):x}"
 
 
 class Stalled(BaseException):
@@ -88,6 +89,7 @@ class Probe:
 
     def __init__(self) -> None:
         self.sites: dict[str, Any] = {}
+        self.lines: dict[str, list[int]] = {}
         self.begin("", None)
 
     def begin(self, site: str, near: Any) -> None:
@@ -159,6 +161,7 @@ class Rewriter(ast.NodeTransformer):
         if not neighbours(value):
             return node
         self.probe.sites[name] = value
+        self.probe.lines.setdefault(name, []).append(node.lineno)
         return self.call("input", name, node)
 
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
@@ -210,7 +213,7 @@ def rewrite_function(function: Any, probe: Probe) -> bool:
         return False
     nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
     functions = (node for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
-    by_line = {min([one.lineno, *(part.lineno for part in one.decorator_list)]): one for one in functions}
+    by_line = {part.lineno: one for one in functions for part in (one, *one.decorator_list)}
     node = by_line.get(code.co_firstlineno)
     if node is None:
         return False
@@ -231,7 +234,8 @@ def rewrite_doctest(test: Any, probe: Probe) -> "Callable[[], None]":
     """Each example reports its value and what it prints, and one that should raise reports that."""
     rewriter, examples = Rewriter(probe, {}), []
     for example in test.examples:
-        body = [rewriter.visit(statement) for statement in ast.parse(example.source).body]
+        tree = ast.increment_lineno(ast.parse(example.source), (test.lineno or 0) + example.lineno)
+        body = [rewriter.visit(statement) for statement in tree.body]
         if body and isinstance(body[-1], ast.Expr):
             body[-1].value = rewriter.keyed("see", body[-1].value)
         examples.append((compile(ast.fix_missing_locations(ast.Module(body, [])), "", "exec"), example.exc_msg))
@@ -251,22 +255,28 @@ def rewrite_doctest(test: Any, probe: Probe) -> "Callable[[], None]":
 
 @contextlib.contextmanager
 def alarm(secs: float) -> "Iterator[None]":
+    """It counts CPU time, so a busy machine changes no verdict."""
+
     def ring(*_: Any) -> None:
         raise Stalled
 
-    before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, secs)
+    before = signal.signal(signal.SIGPROF, ring)
+    signal.setitimer(signal.ITIMER_PROF, secs)
     try:
         with contextlib.suppress(Stalled):
             yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
 
 
 class Plugin:
-    def __init__(self, send: Send, most_runs: int) -> None:
-        self.send, self.most_runs = send, most_runs
+    def __init__(self, send: Send, runs: int, lines: "list[int]") -> None:
+        self.send, self.most_runs, self.lines = send, runs, lines
+
+    def distance(self, own: "list[int]") -> int:
+        """From a line at which the bug fails a test. An argument has no lines, and comes first."""
+        return min((abs(line - other) + 1 for line in own for other in self.lines or [0]), default=0)
 
     def pytest_runtest_protocol(self, item: Any) -> None:
         probe = Probe()
@@ -286,12 +296,11 @@ class Plugin:
                 run()
             return {} if probe.has_stalled else probe.values
 
-        began, first = time.perf_counter(), values()
-        secs = STALL_SECS + SLOWDOWN * (time.perf_counter() - began)
+        began, first = time.process_time(), values()
+        secs = STALL_SECS + SLOWDOWN * (time.process_time() - began)
         again = values(secs=secs)
         sites, runs, stalls = {}, 0, 0
-        # Arguments come first: in a test that has some, they are the inputs.
-        for site, value in sorted(probe.sites.items(), key=lambda pair: " " in pair[0]):
+        for site, value in sorted(probe.sites.items(), key=lambda pair: self.distance(probe.lines.get(pair[0], []))):
             if runs >= self.most_runs or stalls >= MAX_STALLS:
                 break
             found = [values(site, near, secs) for near in neighbours(value)]

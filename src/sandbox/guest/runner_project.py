@@ -324,7 +324,7 @@ def run(send: Send, root: str, temporary: str, **job: Any) -> None:
     os.chdir(os.path.join(root, job["folder"]))
     plugins = [Plugin(send, root, coverage, job), runner_plugins.Start(runner_plugins.PACKAGES)]
     if job["near"]:
-        plugins.append(runner_near.Plugin(send, job["near"]))
+        plugins.append(runner_near.Plugin(send, **job["near"]))
     options = [*runner_plugins.OPTIONS, f"--confcutdir={root}", "--maxfail=0"]
     options += [f"--basetemp={temporary}/pytest", f"-ocache_dir={temporary}/.pytest_cache"]
     if job["only_collects"]:
