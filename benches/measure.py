@@ -53,7 +53,12 @@ def execute(command: Sequence[str | Path], environment: Mapping[str, str] | None
         stderr.seek(0)
         if child.returncode:
             sys.exit(f"{stderr.read()}`{' '.join(map(str, command))}` exited with {child.returncode}")
-        return Finished(stdout.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), secs, usage.ru_utime + usage.ru_stime)
+        return Finished(
+            stdout.read(),
+            usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+            secs,
+            usage.ru_utime + usage.ru_stime,
+        )
 
 
 def training_metrics(run: Path) -> list[dict[str, Any]]:

@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("projects", type=lambda path: Path(path).resolve(), nargs="+")
     parser.add_argument("--max-tasks", type=count, default=40)
     args = parser.parse_args()
-    print_header("Project", "Tasks", "Making them (s)", "Fails (s)", "Passes (s)", "Cold pytest (s)", "Share that fails")
+    print_header(
+        "Project", "Tasks", "Making them (s)", "Fails (s)", "Passes (s)", "Cold pytest (s)", "Share that fails"
+    )
     for project in args.projects:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)

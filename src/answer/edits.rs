@@ -53,7 +53,7 @@ fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
     if matches!(which, WhichBlock::First) {
         blocks.reverse();
     }
-    blocks.sort_by_key(|block| block.is_closed);
+    blocks.sort_by_key(|block| (block.is_closed, is_wanted(&fences::trimmed(&block.body))));
     let mut files = indexmap::IndexMap::<_, Vec<String>>::new();
     for block in blocks {
         let lines = [block.body.lines().next(), text[..block.place.start].trim_end().lines().next_back()];

@@ -299,9 +299,10 @@ impl Draft<'_> {
                 .filter(|(_, text)| subjects(&rest).contains(&subject) && defines(text, subject));
             let [(path, text)] = Vec::from_iter(homes)[..] else { continue };
             let Some(new) = merged(text, &rest, None) else { continue };
+            let path = path.to_owned();
             rest = remainder(&rest, &new);
             is_placed = true;
-            self.write(&path.to_owned(), new)?;
+            self.write(&path, new)?;
         }
         match (name.filter(|_| !is_placed), &self.workspace.function) {
             _ if is_placed => Ok(()),

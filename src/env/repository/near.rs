@@ -106,6 +106,6 @@ mod tests {
         assert!(!is_special(|x| x + x) && !is_special(|x| if x > 1 { x * 2 } else { 0 }));
         // At a boundary, the special case is the repair.
         let [fixed, bug] = [|x| i32::from(x >= 3), |x| i32::from(x > 3)].map(|function| seen(function, 3));
-        assert!(!is_special_case(&seen(|x| i32::from(x == 3 || x > 3), 3), &fixed, &bug, &|_| false));
+        assert!(!is_special_case(&seen(|x| i32::from((3..).contains(&x)), 3), &fixed, &bug, &|_| false));
     }
 }
