@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Time `runner init --repo` on Python projects, and scoring one answer against a cold run of all their tests.
 
-An answer that fails is a made-up bug with one more comment, and one that passes is its repair with that comment. The time
-of each is a mean over the tasks, on one thread, less what `runner score` takes for the first. The cold run is plain
-pytest on a fresh copy. All are CPU times. This interpreter needs pytest and the projects' dependencies.
+An answer that fails is a made-up bug with one more comment, and one that passes is its repair with that comment. The
+time of each is a mean over the tasks, on one thread, less what `runner score` takes for the first. The cold run is
+plain pytest on a fresh copy. All are CPU times. This interpreter needs pytest and the projects' dependencies.
 """
 
 import difflib

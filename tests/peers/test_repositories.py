@@ -90,7 +90,7 @@ def test_every_form_of_edit_repairs(folder, undone):
     ]
     rows = score(folder, EXPERIMENT, [(undone, answer) for answer in answers])
     assert [(row["solved"], row["reward"]) for row in rows] == [(True, 1.0)] * 5
-    assert [row["outcome"]["total"] for row in rows] == [3, 3, 10, 3, 10], "only the reference is known to pass all"
+    assert [row["outcome"]["total"] for row in rows] == [2, 2, 10, 2, 10], "only the reference is known to pass all"
 
 
 @pytest.mark.parametrize(

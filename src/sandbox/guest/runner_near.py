@@ -195,10 +195,12 @@ class Rewriter(ast.NodeTransformer):
             return node
         self.generic_visit(node)
         call = node.value
-        if isinstance(call, ast.Call) and getattr(call.func, "attr", getattr(call.func, "id", "")).startswith("assert"):
-            seen = [part if isinstance(part, ast.Starred) else self.keyed("see", part) for part in call.args]
-            node.value = self.keyed("check", call.func, *seen)
-            node.value.keywords = call.keywords
+        if isinstance(call, ast.Call):
+            # A helper may assert, whatever its name.
+            call.args = [part if isinstance(part, ast.Starred) else self.keyed("see", part) for part in call.args]
+            if getattr(call.func, "attr", getattr(call.func, "id", "")).startswith("assert"):
+                node.value = self.keyed("check", call.func, *call.args)
+                node.value.keywords = call.keywords
         return node
 
 
