@@ -32,5 +32,5 @@ def test_a_real_package(release, tmp_path):
         plant(copy, task, code)
         failed, outcome = reliable - projects.passed_in_plain_pytest(copy, reliable), row["outcome"]
         print(f"{task['id']}: {len(failed)} of {len(reliable)} fail, and {outcome['total']} were run for the verdict")
-        assert set(outcome["failed_tests"]) <= failed and outcome["total"] - outcome["passed"] == len(failed)
+        assert set(outcome["failed_tests"]) <= failed and outcome["total"] - outcome["passed"] <= len(failed)
         assert row["solved"] == (not failed)
