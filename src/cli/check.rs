@@ -14,7 +14,7 @@ pub fn check(loaded: Loaded, progress: &Progress) -> Result<()> {
     checked.stages(&checked.training_tasks())?;
     let (audit, services) = (checked.audit()?, &checked.scorer.executor.services);
     for (name, source) in &checked.tasks.sources {
-        print(&format!("tasks.{name}: {} to train on, {} held out", source.train, source.holdout))?;
+        print(&format!("tasks.{name}: {}", source.in_words()))?;
     }
     if let Some(sandbox) = services.sandbox_if_started() {
         print(&format!("sandbox: Python {}, {}", sandbox.layers().python, sandbox.layers().in_words()))?;

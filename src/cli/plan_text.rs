@@ -36,10 +36,7 @@ pub fn whole(plan: &Plan) -> Result<String> {
         .settings()?
         .into_iter()
         .map(|(key, value, origin)| vec![key, excerpt(&value.to_string(), LONGEST_VALUE), origin]);
-    let sources = plan
-        .sources
-        .iter()
-        .map(|(name, source)| vec![name.clone(), format!("{} to train on, {} held out", source.train, source.holdout)]);
+    let sources = plan.sources.iter().map(|(name, source)| vec![name.clone(), source.in_words()]);
     let estimate = plan.estimate;
     let parts = [
         ("frozen weights", estimate.weights_bytes),

@@ -101,7 +101,7 @@ impl Input {
 pub fn score(loaded: Loaded, path: &Path, progress: &Progress) -> Result<()> {
     let checked = Checked::new(loaded, progress)?;
     let input = Input::open(path, progress)?;
-    let tasks: HashMap<&str, &Task> = checked.tasks.tasks.iter().map(|task| (task.id.as_str(), &**task)).collect();
+    let tasks: HashMap<&str, &Task> = checked.tasks.all().map(|task| (task.id.as_str(), &**task)).collect();
     let read = |row: Result<Row, Refusal>| {
         let (place, fields) = row?;
         read_answer(fields, &tasks).map_err(|problem| problem.at(place))

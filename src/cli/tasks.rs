@@ -10,7 +10,8 @@ use crate::system::progress::Progress;
 
 pub fn tasks(loaded: Loaded, progress: &Progress) -> Result<()> {
     let checked = Checked::new(loaded, progress)?;
-    checked.warnings.iter().chain(&checked.shortage).for_each(|warning| progress.warn(warning));
+    let lost = checked.shortage.clone().or_else(|| checked.overlap());
+    checked.warnings.iter().chain(&lost).for_each(|warning| progress.warn(warning));
     for task in &checked.tasks.tasks {
         let split = if task.held_out { "holdout" } else { "train" };
         let ours = [("task_id", &*task.id), ("source", &task.source), ("split", split)];

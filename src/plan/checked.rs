@@ -22,7 +22,7 @@ pub struct Checked {
     pub auditor: Auditor,
     pub members: Members,
     pub warnings: Vec<String>,
-    /// Why most training tasks have moved to the held-out side, if they have.
+    /// Why most training tasks cannot be trained on, if that is so.
     pub shortage: Option<String>,
 }
 
@@ -100,15 +100,23 @@ impl Checked {
         self.check_turns()?;
         self.check_advances()?;
         self.warnings.extend(split::duplicates(&self.tasks, &self.loaded));
+        if purpose == Purpose::Train {
+            self.warnings.extend(self.overlap());
+        }
         Ok(self)
+    }
+
+    /// Says how many tasks are left out of training as another source's held-out problems.
+    pub fn overlap(&self) -> Option<String> {
+        split::overlap(&self.tasks, &self.loaded)
     }
 
     /// Refuses to train on what little the held-out side has left.
     pub fn check_training_side(&self) -> Result<(), Refusal> {
-        let help = "take the repeated problems out of one source, or hold out a share of a single one; if only their \
-                    answers are alike and that is meant, set `eval.allow_shared_answers = true`";
+        let help = "take the repeated problems out of one source, or hold out a share of a single one; if their \
+                    prompts differ and that is meant, set `eval.allow_shared_answers = true`";
         let refuse = |cause: &String| Err(self.loaded.origins.refuse("tasks", cause).help(help));
-        self.shortage.as_ref().filter(|_| !self.loaded.predates_families).map_or(Ok(()), refuse)
+        self.shortage.as_ref().map_or(Ok(()), refuse)
     }
 
     fn check_turns(&self) -> Result<(), Refusal> {

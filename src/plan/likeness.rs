@@ -1,14 +1,17 @@
-//! Finds what each task has that would give its problem away in another: its prompt and its answers.
+//! Finds what each task has that would give its problem away in another: its prompt, its statement and its answers.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
+
+use rayon::prelude::*;
 
 use crate::chat::message::{Message, Role, Text};
 use crate::config::{Loaded, Term};
 use crate::data::{Data, map_in_order};
 use crate::env::Executor;
 use crate::error::Refusal;
-use crate::task::{Answers, Fingerprint, Likeness, PromptHashes, Task, TaskSet};
+use crate::task::{Answers, Fingerprint, Frame, Likeness, PromptHashes, Statements, Task, TaskSet, short_hash};
 use crate::template::Template;
 
 /// Where public data sets keep a solution. They count if the experiment names no reference.
@@ -25,9 +28,9 @@ const SOLUTION_FIELDS: [&str; 9] = [
 ];
 /// Where they keep a reply. They count if the experiment reads none.
 const REPLY_FIELDS: [&str; 6] = ["completion", "response", "output", "answer", "messages", "conversations"];
-/// Prose that more tasks have is a stock phrase.
+/// Text that more tasks have is a stock phrase, or a label.
 const MOST_WITH_ONE_TEXT: usize = 10;
-/// A function that more programs have is a common helper.
+/// A function that more programs have is a common helper, and so is its name.
 const MOST_WITH_ONE_PART: usize = 3;
 
 /// The texts of the first of these fields that has any. Of messages, those are the assistant's.
@@ -108,15 +111,167 @@ fn count<T: Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> HashMap
     counts
 }
 
-/// Each prompt of one source without its system message, unless it is that message which states the problem.
-fn questions(prompts: &[Option<PromptHashes>]) -> Vec<Option<u64>> {
+/// Whether each prompt of one source tells its problem without its system message.
+fn are_telling(prompts: &[Option<PromptHashes>]) -> Vec<bool> {
     let systems = HashSet::<u64>::from_iter(prompts.iter().flatten().map(|prompt| prompt.system));
     let questions = count(prompts.iter().flatten().map(|prompt| prompt.question));
     let is_telling = |prompt: &PromptHashes| {
         let is_rare = questions.len() > 1 && questions[&prompt.question] <= MOST_WITH_ONE_TEXT;
         systems.len() <= questions.len() || is_rare && prompt.is_mostly_question
     };
-    prompts.iter().map(|prompt| prompt.filter(is_telling).map(|prompt| prompt.question)).collect()
+    prompts.iter().map(|prompt| prompt.as_ref().is_some_and(is_telling)).collect()
+}
+
+/// What was found in each task, before any is compared with another.
+struct Found<'a> {
+    tasks: &'a [Arc<Task>],
+    prompts: Vec<Option<PromptHashes>>,
+    answers: Vec<Answers>,
+    /// The indices of each source's tasks.
+    sources: Vec<Range<usize>>,
+    is_telling: Vec<bool>,
+}
+
+impl Found<'_> {
+    fn telling(&self, index: usize) -> Option<&PromptHashes> {
+        self.prompts[index].as_ref().filter(|_| self.is_telling[index])
+    }
+
+    /// The hashes that more than `most` problems have. Tasks with one prompt, one id or one program count once.
+    fn common(&self, mut held: Vec<(usize, u64)>, most: usize) -> HashSet<u64> {
+        let program =
+            |index: usize| self.answers[index].wholes.iter().find(|whole| matches!(whole, Fingerprint::Code(_)));
+        let identities: [&dyn Fn(usize) -> Option<u64>; 4] = [
+            &|_| None,
+            &|index| self.prompts[index].as_ref().map(|prompt| prompt.whole),
+            &|index| Some(short_hash(&self.tasks[index].problem)),
+            &|index| program(index).map(|program| program.hash()),
+        ];
+        for identity in identities {
+            let mut holders = Vec::from_iter(held.iter().map(|&(index, hash)| (hash, identity(index).ok_or(index))));
+            holders.sort_unstable();
+            holders.dedup();
+            let crowds = holders.chunk_by(|one, other| one.0 == other.0).filter(|crowd| crowd.len() > most);
+            let common = HashSet::<u64>::from_iter(crowds.map(|crowd| crowd[0].0));
+            held.retain(|(_, hash)| common.contains(hash));
+        }
+        held.into_iter().map(|(_, hash)| hash).collect()
+    }
+
+    /// Each task's question as written and as worded, and that of the nearest task whose conversation it continues.
+    fn questions(&self) -> Vec<Vec<u64>> {
+        let own = |index| Some((self.telling(index)?.question, self.telling(index)?.wording.hash()));
+        let own: Vec<Option<(u64, Option<u64>)>> = (0..self.tasks.len()).into_par_iter().map(own).collect();
+        let worded = HashSet::<u64>::from_iter(own.iter().flatten().filter_map(|(_, worded)| *worded));
+        let continued =
+            |index| Some((index, *self.telling(index)?.earlier.iter().rfind(|hash| worded.contains(*hash))?));
+        let continued = Vec::from_iter((0..own.len()).filter_map(continued));
+        let greetings = self.common(continued.clone(), MOST_WITH_ONE_TEXT);
+        let mut questions = vec![Vec::new(); own.len()];
+        for (hashes, (written, worded)) in
+            questions.iter_mut().zip(own).filter_map(|(hashes, own)| Some((hashes, own?)))
+        {
+            hashes.push(written);
+            hashes.extend(worded);
+        }
+        for (index, hash) in continued.into_iter().filter(|(_, hash)| !greetings.contains(hash)) {
+            questions[index].push(hash);
+        }
+        questions
+    }
+
+    /// The statements that each prompt is or holds, but for stock phrases.
+    fn statements(&self) -> Vec<Vec<u64>> {
+        let frame = |range: Range<usize>| Frame::of(self.prompts[range].iter().flatten().map(|prompt| &prompt.wording));
+        let mut known = Statements::default();
+        let mut found = vec![Vec::new(); self.tasks.len()];
+        for source in &self.sources {
+            let frame = frame(source.clone()).or_else(|| frame(0..self.tasks.len())).unwrap_or_default();
+            for index in source.clone() {
+                for statement in self.telling(index).into_iter().flat_map(|prompt| prompt.wording.statements(frame)) {
+                    let hash = short_hash(statement);
+                    known.insert(statement, hash);
+                    found[index].push(hash);
+                }
+            }
+        }
+        found.par_iter_mut().zip(&self.prompts).for_each(|(found, prompt)| {
+            found.extend(prompt.iter().flat_map(|prompt| known.within(&prompt.wording)));
+            found.sort_unstable();
+            found.dedup();
+        });
+        let held = found.iter().enumerate().flat_map(|(index, found)| found.iter().map(move |hash| (index, *hash)));
+        let stock = self.common(held.collect(), MOST_WITH_ONE_TEXT);
+        found.iter_mut().for_each(|found| found.retain(|hash| !stock.contains(hash)));
+        found
+    }
+
+    /// That of each task's answer or else of its prompt, unless it is common in its source.
+    fn signatures(&self) -> Vec<Option<u64>> {
+        let signature = |index: usize| {
+            self.answers[index].signature.or(self.prompts[index].as_ref().and_then(|prompt| prompt.signature))
+        };
+        let mut found = Vec::new();
+        for source in &self.sources {
+            let held = source.clone().filter_map(|index| Some((index, signature(index)?)));
+            let common = self.common(held.collect(), MOST_WITH_ONE_PART);
+            found.extend(source.clone().map(|index| signature(index).filter(|hash| !common.contains(hash))));
+        }
+        found
+    }
+
+    /// The plain answers that many tasks have, and all those of a source in which that is the rule.
+    fn labels(&self) -> HashSet<u64> {
+        let plain = |range: Range<usize>| {
+            let wholes = range.flat_map(|index| self.answers[index].wholes.iter().map(move |whole| (index, *whole)));
+            let plain = wholes.filter(|(_, whole)| matches!(whole, Fingerprint::Plain(_)));
+            Vec::from_iter(plain.map(|(index, whole)| (index, whole.hash())))
+        };
+        let common = self.common(plain(0..self.tasks.len()), MOST_WITH_ONE_TEXT);
+        let mut labels = common.clone();
+        for held in self.sources.iter().cloned().map(plain) {
+            if 2 * held.iter().filter(|(_, hash)| common.contains(hash)).count() > held.len() {
+                labels.extend(held.into_iter().map(|(_, hash)| hash));
+            }
+        }
+        labels
+    }
+
+    /// The hashes of the whole answers that give a problem away.
+    fn telling_answers(&self) -> HashSet<u64> {
+        let wholes = || self.answers.iter().flat_map(|answers| &answers.wholes);
+        let prose = count(wholes().filter(|answer| matches!(answer, Fingerprint::Prose(_))));
+        let total = self.answers.len();
+        let is_stock = |count: &usize| *count > MOST_WITH_ONE_TEXT || *count == total && total > 1;
+        let labels = self.labels();
+        let joining = wholes().filter(|answer| !prose.get(answer).is_some_and(is_stock));
+        joining.map(|answer| answer.hash()).filter(|hash| !labels.contains(hash)).collect()
+    }
+
+    fn likenesses(&self, has_signatures: bool) -> Vec<Likeness> {
+        let joining = self.telling_answers();
+        let holders =
+            self.answers.iter().flat_map(|answers| answers.parts.iter().map(|part| (*part, answers.wholes.last())));
+        let programs = count(HashSet::<_>::from_iter(holders).into_iter().map(|(part, _)| part));
+        let signatures = if has_signatures { self.signatures() } else { vec![None; self.tasks.len()] };
+        let signed = signatures.iter().zip(self.tasks).filter_map(|(hash, task)| Some(((*hash)?, &task.source)));
+        let sources = count(HashSet::<_>::from_iter(signed).into_iter().map(|(hash, _)| hash));
+        let likeness = |(index, (questions, statements)): (usize, (Vec<u64>, Vec<u64>))| {
+            let Answers { wholes, parts, .. } = &self.answers[index];
+            let parts = Vec::from_iter(parts.iter().copied().filter(|part| programs[part] <= MOST_WITH_ONE_PART));
+            let answers = wholes.iter().map(|whole| whole.hash()).chain(parts.iter().copied());
+            Likeness {
+                prompt: self.prompts[index].as_ref().map(|prompt| prompt.whole),
+                questions,
+                statements,
+                signature: signatures[index],
+                is_signature_shared: signatures[index].is_some_and(|hash| sources[&hash] > 1),
+                answers: answers.filter(|hash| joining.contains(hash)).collect(),
+                parts,
+            }
+        };
+        self.questions().into_iter().zip(self.statements()).enumerate().map(likeness).collect()
+    }
 }
 
 /// Gives each task its [`Likeness`].
@@ -127,25 +282,18 @@ pub fn describe(tasks: &mut TaskSet, loaded: &Loaded, executor: &Executor) -> Re
         Ok::<_, Refusal>((prompt, finder.answers(task)?))
     })?;
     let (prompts, answers): (Vec<_>, Vec<_>) = found.into_iter().unzip();
-    let mut asked = Vec::new();
+    let mut sources = Vec::new();
+    let mut is_telling = Vec::new();
     for source in tasks.tasks.chunk_by(|one, other| one.source == other.source) {
-        asked.extend(questions(&prompts[asked.len()..][..source.len()]));
+        let range = is_telling.len()..is_telling.len() + source.len();
+        is_telling.extend(are_telling(&prompts[range.clone()]));
+        sources.push(range);
     }
-    let wholes = || answers.iter().flat_map(|answers| &answers.wholes);
-    let prose = count(wholes().copied().filter(|answer| matches!(answer, Fingerprint::Prose(_))));
-    let total = answers.len();
-    let is_stock = |count: &usize| *count > MOST_WITH_ONE_TEXT || *count == total && total > 1;
-    let joins = |answer: &&Fingerprint| !prose.get(answer).is_some_and(is_stock);
-    let joining = HashSet::<u64>::from_iter(wholes().filter(joins).map(|answer| answer.hash()));
-    let holders = answers.iter().flat_map(|answers| answers.parts.iter().map(|part| (*part, answers.wholes.last())));
-    let programs = count(HashSet::<_>::from_iter(holders).into_iter().map(|(part, _)| part));
-    for (index, Answers { wholes, mut parts }) in answers.into_iter().enumerate() {
-        parts.retain(|part| programs[part] <= MOST_WITH_ONE_PART);
-        let held = parts.iter().copied().filter(|part| joining.contains(part));
-        let answers = wholes.iter().filter(joins).map(|answer| answer.hash()).chain(held).collect();
-        let prompt = prompts[index].map(|prompt| prompt.whole);
-        let question = asked[index].filter(|question| Some(*question) != prompt);
-        Arc::make_mut(&mut tasks.tasks[index]).likeness = Likeness { prompt, question, answers, parts };
+    // A repository's prompt shows many functions that are not the problem.
+    let has_signatures = executor.env.repository().is_none();
+    let likenesses = Found { tasks: &tasks.tasks, prompts, answers, sources, is_telling }.likenesses(has_signatures);
+    for (task, likeness) in tasks.tasks.iter_mut().zip(likenesses) {
+        Arc::make_mut(task).likeness = likeness;
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ pub const TRAINED_ON: &str = ".trained-on";
 /// The same for the tasks whose scores picked a run's `best/`.
 pub const PICKED_ON: &str = ".picked-on";
 
-/// Hashes of each task's prompt, row, answers and `holdout_by` value.
+/// Hashes of each task's prompt, statements, row, answers, signature and `holdout_by` value.
 #[derive(Clone, Default)]
 pub struct Marks(BTreeSet<u64>);
 
@@ -33,7 +33,7 @@ fn marks(task: &Task) -> Vec<u64> {
     (!fields.is_empty()).then(|| content_hash(&fields)).into_iter().chain(group).chain(task.likeness.prompt).collect()
 }
 
-/// The mark of code that was only a part of a trained answer.
+/// The mark of what was only a part of a trained answer or prompt.
 fn as_part(hash: &u64) -> u64 {
     !hash
 }
@@ -41,27 +41,44 @@ fn as_part(hash: &u64) -> u64 {
 impl Marks {
     pub fn with(mut self, tasks: &[&Task]) -> Self {
         self.0.par_extend(tasks.par_iter().flat_map_iter(|task| marks(task)));
-        self.0.extend(tasks.iter().flat_map(|task| task.likeness.answers.iter().chain(&task.likeness.question)));
-        self.0.extend(tasks.iter().flat_map(|task| &task.likeness.parts).map(as_part));
+        for Likeness { questions, statements, signature, answers, parts, .. } in tasks.iter().map(|task| &task.likeness)
+        {
+            self.0.extend(questions.iter().chain(signature).chain(answers));
+            self.0.extend(statements.iter().chain(parts).map(as_part));
+        }
         self
     }
 
-    /// Whether each task is marked, or another of its family is.
+    /// Whether each of [`TaskSet::all`] is marked, or another of its family is.
     pub(super) fn among(&self, tasks: &TaskSet, loaded: &Loaded) -> Vec<bool> {
-        let is_marked = |task: &Arc<Task>| {
-            let Likeness { question, answers, parts, .. } = &task.likeness;
-            let code = answers.iter().chain(parts).copied().chain(answers.iter().map(as_part));
-            let question = question.filter(|_| !loaded.predates_families);
-            let mut marks = marks(task).into_iter().chain(question).chain(code.filter(|_| joins_answers(loaded)));
-            marks.any(|mark| self.0.contains(&mark))
+        let is_marked = |task: &&Arc<Task>| {
+            let Likeness { questions, statements, answers, parts, .. } = &task.likeness;
+            let mut marks = marks(task);
+            if !loaded.predates_families {
+                marks.extend(questions);
+            }
+            if joins_answers(loaded) {
+                marks.extend(answers.iter().chain(parts));
+                marks.extend(answers.iter().chain(statements).map(as_part));
+            }
+            marks.iter().any(|mark| self.0.contains(mark))
         };
-        let marked: Vec<bool> = tasks.tasks.par_iter().map(is_marked).collect();
+        let tasks = Vec::from_iter(tasks.all());
+        let marked: Vec<bool> = tasks.par_iter().map(is_marked).collect();
         if loaded.predates_families {
             return marked;
         }
-        let trained = tasks.tasks.iter().zip(marked).filter(|(_, is_marked)| *is_marked);
-        let families = HashSet::<&String>::from_iter(trained.map(|(task, _)| &task.family));
-        tasks.tasks.iter().map(|task| families.contains(&task.family)).collect()
+        let trained = || tasks.iter().zip(&marked).filter(|(_, is_marked)| **is_marked).map(|(task, _)| *task);
+        let mut families = HashSet::<&String>::from_iter(trained().map(|task| &task.family));
+        // A signature joins nothing within the source that it was trained in.
+        let own = HashSet::<_>::from_iter(trained().map(|task| (&task.source, task.likeness.signature)));
+        for task in tasks.iter().filter(|_| joins_answers(loaded)) {
+            let signature = task.likeness.signature;
+            if signature.is_some_and(|mark| self.0.contains(&mark)) && !own.contains(&(&task.source, signature)) {
+                families.insert(&task.family);
+            }
+        }
+        tasks.iter().map(|task| families.contains(&task.family)).collect()
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -136,7 +153,7 @@ impl Marks {
             return;
         }
         let Checked { loaded, tasks, warnings, .. } = checked;
-        let is_trained = self.among(tasks, loaded);
+        let mut is_trained = self.among(tasks, loaded);
         let mut whole = Vec::new();
         for (name, source) in &mut loaded.experiment.tasks {
             let Some(record) = evaluated else { break };
@@ -147,7 +164,7 @@ impl Marks {
             };
             let has_changed = record.tasks.get(name).is_none_or(|then| then.hash != tasks.sources[name].hash);
             let has_trained =
-                tasks.tasks.iter().zip(&is_trained).any(|(task, is_trained)| *is_trained && task.source == *name);
+                tasks.all().zip(&is_trained).any(|(task, is_trained)| *is_trained && task.source == *name);
             let is_new = then
                 .as_ref()
                 .is_none_or(|then| file(then) != file(source) || !has_trained && then.options().holdout > 0.0);
@@ -156,6 +173,10 @@ impl Marks {
                 source.options_mut().holdout = 1.0;
                 whole.push(name.clone());
             }
+        }
+        if whole.iter().any(|name| tasks.sources[name].overlapping > 0) {
+            whole.iter().for_each(|name| tasks.take_back(name));
+            is_trained = self.among(tasks, loaded);
         }
         let is_wanted = |task: &Task| task.held_out || whole.contains(&task.source);
         let seen = Vec::from_iter(

@@ -1,4 +1,4 @@
-//! Joins tasks that are one problem into a family, and puts each family on one side of the split.
+//! Joins tasks that are one problem into a family, and keeps a family that has a held-out task out of training.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -9,41 +9,62 @@ use crate::task::{Likeness, Task, TaskSet};
 /// Something that two tasks have in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Tie<'a> {
+    Group(&'a str),
     Family(&'a str),
     Problem(&'a str),
+    Row(u64),
     Prompt(u64),
     Answer(u64),
+    Statement(u64),
+    Signature(u64),
 }
 
 impl Tie<'_> {
     fn in_words(self) -> &'static str {
         match self {
-            Self::Family(_) => "`holdout_by` value or id",
+            Self::Group(_) => "`holdout_by` value",
+            Self::Family(_) => "family",
             Self::Problem(_) => "id",
+            Self::Row(_) => "row",
             Self::Prompt(_) => "prompt",
             Self::Answer(_) => "reference or SFT target",
+            Self::Statement(_) => "problem statement",
+            Self::Signature(_) => "function signature",
         }
     }
 }
 
-/// Whether a shared answer makes two tasks one problem.
+/// Whether a shared answer, statement or signature makes two tasks one problem.
 pub fn joins_answers(loaded: &Loaded) -> bool {
     !loaded.predates_families && !loaded.experiment.eval.allow_shared_answers
 }
 
+fn share(task: &Task, loaded: &Loaded) -> f64 {
+    loaded.experiment.tasks[&task.source].options().holdout
+}
+
 fn is_held_out_whole(task: &Task, loaded: &Loaded) -> bool {
     let is_repository = matches!(loaded.experiment.env, crate::config::Environment::Repository { .. });
-    loaded.experiment.tasks[&task.source].options().holdout >= 1.0
-        || is_repository && task.label("bug_type") == crate::env::REAL_FIX
+    share(task, loaded) >= 1.0 || is_repository && task.label("bug_type") == crate::env::REAL_FIX
 }
 
 /// What joins the task to others, under the rules of this experiment or run.
-fn ties<'a>(task: &'a Task, loaded: &Loaded) -> impl Iterator<Item = Tie<'a>> {
-    let problem = (!loaded.predates_families).then_some(Tie::Problem(&task.problem));
-    let prompt = task.likeness.prompt.filter(|_| !loaded.is_first_release).map(Tie::Prompt);
-    let answers = task.likeness.answers.iter().filter(|_| joins_answers(loaded)).copied().map(Tie::Answer);
-    let question = task.likeness.question.filter(|_| !loaded.predates_families).map(Tie::Prompt);
-    prompt.into_iter().chain(question).chain(answers).chain(problem).chain([Tie::Family(&task.family)])
+fn ties<'a>(task: &'a Task, loaded: &Loaded) -> Vec<Tie<'a>> {
+    let Likeness { prompt, questions, answers, statements, signature, is_signature_shared, .. } = &task.likeness;
+    let mut ties = Vec::from_iter(prompt.filter(|_| !loaded.is_first_release).map(Tie::Prompt));
+    if !loaded.predates_families {
+        ties.extend(questions.iter().copied().map(Tie::Prompt));
+        ties.extend(task.row.map(Tie::Row));
+        ties.extend(task.group.as_deref().map(Tie::Group));
+        ties.push(Tie::Problem(&task.problem));
+    }
+    if joins_answers(loaded) {
+        ties.extend(answers.iter().copied().map(Tie::Answer));
+        ties.extend(statements.iter().copied().map(Tie::Statement));
+        ties.extend(signature.filter(|_| *is_signature_shared).map(Tie::Signature));
+    }
+    ties.push(Tie::Family(&task.family));
+    ties
 }
 
 /// For each task, the first one that any chain of ties leads to.
@@ -54,7 +75,7 @@ fn firsts(tasks: &[Arc<Task>], loaded: &Loaded) -> Vec<usize> {
         }
         index
     }
-    let (mut links, mut holders) = (Vec::from_iter(0..tasks.len()), HashMap::with_capacity(4 * tasks.len()));
+    let (mut links, mut holders) = (Vec::from_iter(0..tasks.len()), HashMap::with_capacity(6 * tasks.len()));
     for (index, task) in tasks.iter().enumerate() {
         for tie in ties(task, loaded) {
             let holder = *holders.entry(tie).or_insert(index);
@@ -65,56 +86,108 @@ fn firsts(tasks: &[Arc<Task>], loaded: &Loaded) -> Vec<usize> {
     Vec::from_iter((0..links.len()).map(|index| first_of(&mut links, index)))
 }
 
-/// Says why, if `sides` leave to training less than half of the tasks that were drawn for it.
-fn shortage(tasks: &[Arc<Task>], sides: &[bool], loaded: &Loaded) -> Option<String> {
+/// Whether each task is held out. A family has one lot, that of its first task in a source with a share, and each source
+/// compares that with its own share. So every share stays as asked.
+fn sides(tasks: &[Arc<Task>], firsts: &[usize], loaded: &Loaded) -> Vec<bool> {
+    let mut lots = vec![None; tasks.len()];
+    let mut whole = HashSet::new();
+    for (task, first) in tasks.iter().zip(firsts) {
+        if is_held_out_whole(task, loaded) {
+            whole.insert((*first, &task.source));
+        }
+        if share(task, loaded) > 0.0 && share(task, loaded) < 1.0 {
+            lots[*first] = lots[*first].or(Some(task.lot));
+        }
+    }
+    // Holding out the only problem would leave nothing to train on.
+    if tasks.iter().any(|task| !task.held_out) && firsts.iter().all(|first| *first == 0) {
+        lots[0] = None;
+    }
+    let is_held_out = |(task, first): (&Arc<Task>, &usize)| {
+        whole.contains(&(*first, &task.source)) || lots[*first].is_some_and(|lot| lot < share(task, loaded))
+    };
+    tasks.iter().zip(firsts).map(is_held_out).collect()
+}
+
+/// In a run that predates families, all of one take the side of its first task, unless one is held out whole.
+fn recorded_sides(tasks: &[Arc<Task>], firsts: &[usize], loaded: &Loaded) -> Vec<bool> {
+    let held_out = HashSet::<&String>::from_iter(tasks.iter().filter(|task| task.held_out).map(|task| &task.family));
+    let mut sides = Vec::from_iter(tasks.iter().map(|task| held_out.contains(&task.family)));
+    tasks.iter().zip(firsts).for_each(|(task, first)| sides[*first] |= is_held_out_whole(task, loaded));
+    Vec::from_iter(firsts.iter().map(|first| sides[*first]))
+}
+
+/// One of `tasks` and what it has of one of `others`, in words.
+fn pair<'a>(
+    mut tasks: impl Iterator<Item = &'a Arc<Task>>,
+    others: impl Iterator<Item = &'a Arc<Task>>,
+    loaded: &Loaded,
+) -> Option<String> {
+    let held = others.flat_map(|other| ties(other, loaded).into_iter().map(move |tie| (tie, other)));
+    let holders = HashMap::<_, _>::from_iter(held);
+    tasks.find_map(|task| {
+        let (tie, other) = ties(task, loaded).into_iter().find_map(|tie| Some((tie, holders.get(&tie)?)))?;
+        Some(format!("{} has the {} of {}", task.subject, tie.in_words(), other.subject))
+    })
+}
+
+/// Says why, if less than half of the tasks that were drawn for training are left to it.
+fn shortage(tasks: &[Arc<Task>], is_barred: &[bool], loaded: &Loaded) -> Option<String> {
     let drawn = tasks.iter().filter(|task| !task.held_out).count();
-    let left = sides.iter().filter(|is_held_out| !**is_held_out).count();
+    let left = is_barred.iter().filter(|is_barred| !**is_barred).count();
     if 2 * left >= drawn {
         return None;
     }
-    let held_out = tasks.iter().filter(|task| task.held_out);
-    let holders = HashMap::<_, _>::from_iter(held_out.flat_map(|task| ties(task, loaded).map(move |tie| (tie, task))));
-    let mut moved = tasks.iter().zip(sides).filter(|(task, is_held_out)| **is_held_out && !task.held_out);
-    let (task, tie, other) =
-        moved.find_map(|(task, _)| ties(task, loaded).find_map(|tie| Some((task, tie, holders.get(&tie)?))))?;
+    let lost = tasks.iter().zip(is_barred).filter(|(task, is_barred)| **is_barred && !task.held_out);
+    let pair = pair(lost.map(|(task, _)| task), tasks.iter().filter(|task| task.held_out), loaded)?;
     Some(format!(
-        "{} of {drawn} training tasks have moved to the held-out side, since they are the same problems as tasks there; \
-         for one, {} has the {} of {}",
-        drawn - left,
-        task.subject,
-        tie.in_words(),
-        other.subject
+        "{} of {drawn} training tasks cannot be trained on, since they are the same problems as held-out tasks; for one, {pair}",
+        drawn - left
     ))
 }
 
-/// A family takes the side of its first task, so the share stays as asked; but a source that is held out whole keeps all of
-/// its tasks, and a `holdout_by` value is held out if any source does so. Returns the cause if training is left short.
+/// Settles the sides, and leaves out each task that is not held out in a family that is. Returns the cause if training is
+/// left short.
 pub fn join_families(set: &mut TaskSet, loaded: &Loaded) -> Option<String> {
-    let tasks = &set.tasks;
-    let held_out = HashSet::<&String>::from_iter(tasks.iter().filter(|task| task.held_out).map(|task| &task.family));
-    let mut sides = Vec::from_iter(tasks.iter().map(|task| held_out.contains(&task.family)));
-    let firsts = firsts(tasks, loaded);
-    // Holding out the only problem would leave nothing to train on.
-    if !loaded.predates_families && sides.contains(&false) && firsts.iter().all(|first| *first == 0) {
-        sides[0] = false;
+    let firsts = firsts(&set.tasks, loaded);
+    if loaded.predates_families {
+        let sides = recorded_sides(&set.tasks, &firsts, loaded);
+        set.split_anew(|index, _| sides[index]);
+        return None;
     }
-    tasks.iter().zip(&firsts).for_each(|(task, first)| sides[*first] |= is_held_out_whole(task, loaded));
-    let sides = Vec::from_iter(firsts.iter().map(|first| sides[*first]));
-    let shortage = shortage(tasks, &sides, loaded);
+    let sides = sides(&set.tasks, &firsts, loaded);
+    let mut has_held_out = vec![false; sides.len()];
+    firsts.iter().zip(&sides).for_each(|(first, is_held_out)| has_held_out[*first] |= *is_held_out);
+    let is_barred = Vec::from_iter(firsts.iter().map(|first| has_held_out[*first]));
+    let shortage = shortage(&set.tasks, &is_barred, loaded);
+    for (index, first) in firsts.into_iter().enumerate().filter(|(index, first)| index != first) {
+        Arc::make_mut(&mut set.tasks[index]).family = set.tasks[first].family.clone();
+    }
     set.split_anew(|index, _| sides[index]);
-    if !loaded.predates_families {
-        for (index, first) in firsts.into_iter().enumerate().filter(|(index, first)| index != first) {
-            Arc::make_mut(&mut set.tasks[index]).family = set.tasks[first].family.clone();
-        }
-    }
+    set.leave_out(|index| is_barred[index] && !sides[index]);
     shortage
+}
+
+/// Says how many tasks are on neither side, and why.
+pub fn overlap(set: &TaskSet, loaded: &Loaded) -> Option<String> {
+    let sources = set.sources.iter().filter(|(_, source)| source.overlapping > 0);
+    let counts = Vec::from_iter(sources.map(|(name, source)| format!("{} of `tasks.{name}`", source.overlapping)));
+    if counts.is_empty() {
+        return None;
+    }
+    let pair = pair(set.overlapping.iter(), set.tasks.iter().filter(|task| task.held_out), loaded);
+    Some(format!(
+        "tasks that are the same problems as another source's held-out tasks are left out of training: {}{}",
+        counts.join(", "),
+        pair.map_or_else(String::new, |pair| format!("; for one, {pair}"))
+    ))
 }
 
 /// Warns of held-out tasks that have a training task's prompt or answer, in a run that keeps its earlier split.
 pub fn duplicates(set: &TaskSet, loaded: &Loaded) -> Option<String> {
     fn likenesses(task: &Task) -> impl Iterator<Item = Tie<'_>> {
-        let Likeness { prompt, question, answers, .. } = &task.likeness;
-        prompt.iter().chain(question).copied().map(Tie::Prompt).chain(answers.iter().copied().map(Tie::Answer))
+        let Likeness { prompt, questions, answers, .. } = &task.likeness;
+        prompt.iter().chain(questions).copied().map(Tie::Prompt).chain(answers.iter().copied().map(Tie::Answer))
     }
     let (held_out, training): (Vec<_>, Vec<_>) = set.tasks.iter().partition(|task| task.held_out);
     if !loaded.predates_families || loaded.experiment.eval.allow_shared_answers {

@@ -46,7 +46,11 @@ impl Verdict {
         let Some(whole) = evaluations.change([0, step], by_solving) else { return };
         let level = |value: f64| if by_solving { format!("{:.1}%", 100.0 * value) } else { format!("{value:.3}") };
         let figure = if by_solving { "the share solved" } else { "the mean reward" };
-        let opening = format!("On the {} of `{name}`, {figure}", suite.tasks_label());
+        let tasks = match suite.picked {
+            Some(Picked::AsMeasured) => format!("tasks of `{name}`, which picked these weights"),
+            _ => format!("{} of `{name}`", suite.tasks_label()),
+        };
+        let opening = format!("On the {tasks}, {figure}");
         if let Some(result) = suite.baseline.as_ref().filter(|_| suite.picked == Some(Picked::CrossFitted)) {
             let value = result.tally.solve_rate.or(result.tally.mean_reward);
             return self.results.extend(value.map(|value| format!("{opening} is {}, cross-fitted.", level(value))));

@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::code::{Block, Function, fenced_blocks, looks_like_code};
+use super::labels::{has_logic, is_literal};
 use super::shape::shape_hash;
-use super::short_hash;
 use super::tokens::{defines, is_word, token_hash, tokens};
+use super::{short_hash, signature};
 
 /// Code with fewer, such as `return a + b` or `print("YES")`, answers any number of problems.
 const LEAST_NAMES: usize = 4;
@@ -19,6 +20,8 @@ const LEAST_PROSE_BYTES: usize = 200;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fingerprint {
     Code(u64),
+    /// Code that defines nothing and has no control flow, such as a query. It may also be a label.
+    Plain(u64),
     /// Such as a worked solution or a long diff. It may also be a stock reply.
     Prose(u64),
 }
@@ -34,12 +37,16 @@ impl Fingerprint {
         if let Some(code) = code {
             return Some(Self::Code(token_hash(&Vec::from_iter(code.lines()))));
         }
+        Self::of_prose(answer)
+    }
+
+    fn of_prose(answer: &str) -> Option<Self> {
         let packed = without_space(answer);
         (packed.len() >= LEAST_PROSE_BYTES).then(|| Self::Prose(short_hash(&packed)))
     }
 
     pub fn hash(self) -> u64 {
-        let (Self::Code(hash) | Self::Prose(hash)) = self;
+        let (Self::Code(hash) | Self::Plain(hash) | Self::Prose(hash)) = self;
         hash
     }
 }
@@ -50,6 +57,8 @@ pub struct Answers {
     pub wholes: Vec<Fingerprint>,
     /// Of each block and each function.
     pub parts: Vec<u64>,
+    /// Of the first answer that has one.
+    pub signature: Option<u64>,
 }
 
 impl Answers {
@@ -59,9 +68,13 @@ impl Answers {
         let main = blocks.iter().max_by_key(|block| {
             (blocks.len() > 1).then(|| (!block.is_tests(), !block.functions().is_empty(), block.text.len()))
         });
+        let start = self.wholes.len();
         self.add_blocks(main, &blocks);
         if !main.is_some_and(|main| has_enough_names(main.text.lines())) {
             self.wholes.extend(Fingerprint::of(reply, is_run).or_else(|| Fingerprint::of(answer, is_run)));
+        }
+        if !is_run {
+            self.demote(start, main, reply);
         }
         self.add_blocks(None, &Block::all_in(thinking, false));
     }
@@ -79,12 +92,33 @@ impl Answers {
             turns.iter().flat_map(|turn| Block::all_in(turn, false)).flat_map(Block::versions).collect()
         };
         let main = blocks.iter().max_by_key(|block| (!block.is_tests(), !block.functions().is_empty()));
+        let start = self.wholes.len();
         self.add_blocks(main.filter(|main| !is_edit(main.text)), &blocks);
         self.wholes.extend(turns.last().filter(|_| main.is_none()).and_then(|reply| Fingerprint::of(reply, false)));
+        self.demote(start, main, turns.last().copied().unwrap_or_default());
+    }
+
+    /// Takes back that the wholes from `start` on are programs, if the reply only has the form of code.
+    fn demote(&mut self, start: usize, main: Option<&Block>, reply: &str) {
+        let code = main.map_or(reply, |main| main.text);
+        let is_code = |whole: &Fingerprint| matches!(whole, Fingerprint::Code(_));
+        if !self.wholes[start..].iter().any(is_code)
+            || has_logic(code)
+            || main.is_some_and(|main| !main.functions().is_empty())
+        {
+            return;
+        }
+        if is_literal(code) && Fingerprint::of_prose(code).is_none() {
+            self.wholes.truncate(start);
+            self.wholes.extend(Fingerprint::of_prose(reply));
+        } else {
+            self.wholes[start..].iter_mut().for_each(|whole| *whole = Fingerprint::Plain(whole.hash()));
+        }
     }
 
     /// `main` is the one that is the answer.
     fn add_blocks(&mut self, main: Option<&Block>, blocks: &[Block]) {
+        self.signature = self.signature.or_else(|| signature(main?.text));
         for block in blocks {
             let functions = block.functions();
             let is_main = main.is_some_and(|main| std::ptr::eq(main, block)) && has_enough_names(block.text.lines());

@@ -172,7 +172,9 @@ fn json(text: &str, path: &Path) -> Result<Rows, Refusal> {
 pub fn listed(whole: &RawValue, name: &str) -> Result<Rows, Refusal> {
     let is_rows =
         |value: &RawValue| value.get().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
-    let none = || refusal(format!("{name} holds no list of objects"));
+    let none = || {
+        refusal(format!("{name} holds no list of objects")).help("pandas writes one with `to_json(orient=\"records\")`")
+    };
     if let Ok(mut fields) = serde_json::from_str::<IndexMap<String, &RawValue>>(whole.get()) {
         fields.retain(|_, value| is_rows(value));
         return match fields.len() {

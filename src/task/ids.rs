@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Task;
-use crate::config::{Loaded, Source};
+use crate::config::Loaded;
 use crate::error::{Refusal, refusal};
 
 impl Task {
@@ -31,41 +31,31 @@ pub fn number_variants(tasks: &mut [Task]) {
     renamed.into_iter().for_each(|(index, id)| tasks[index].rename(id));
 }
 
-/// The values of `key` that tasks with different owners have.
-fn shared<'a>(tasks: &'a [Task], key: fn(&Task) -> &str, owner: impl Fn(&'a Task) -> &'a str) -> HashSet<String> {
-    let mut owners = HashMap::new();
-    let is_shared = |task: &&'a Task| *owners.entry(key(task)).or_insert(owner(task)) != owner(task);
-    tasks.iter().filter(is_shared).map(|task| key(task).to_owned()).collect()
-}
-
-/// The first source that reads the same rows as `name`.
-fn first_reader<'a>(name: &'a str, loaded: &'a Loaded) -> &'a str {
-    let sources = &loaded.experiment.tasks;
-    let reads_the_same = |other: &Source| match (&sources[name], other) {
-        (Source::Dataset { dataset: own, .. }, Source::Dataset { dataset: other, .. }) => {
-            let [own, other] = [own, other].map(|set| (&set.path, &set.name, set.split.split('[').next()));
-            own == other
+/// The values of `key` that tasks of different sources have.
+fn shared(tasks: &[Task], key: fn(&Task) -> &str) -> HashSet<String> {
+    let mut sources = HashMap::new();
+    let mut shared = HashSet::new();
+    for task in tasks {
+        if *sources.entry(key(task)).or_insert(&task.source) != &task.source {
+            shared.insert(key(task).to_owned());
         }
-        (own, other) => own.path().is_some() && own.path() == other.path(),
-    };
-    sources.iter().find(|(_, other)| reads_the_same(other)).map_or(name, |(first, _)| first)
+    }
+    shared
 }
 
-/// An id that several sources use becomes `<source>/<id>`. It names one problem only if they read the same rows.
+/// An id that several sources use becomes `<source>/<id>`, and names a problem of that source alone.
 pub fn tell_sources_apart(tasks: &mut [Task], loaded: &Loaded) -> Result<(), Refusal> {
     if loaded.experiment.tasks.len() == 1 {
         return Ok(());
     }
-    let readers = loaded.experiment.tasks.keys().map(|name| (name, first_reader(name, loaded)));
-    let readers = HashMap::<_, _>::from_iter(readers);
-    let ids = shared(tasks, Task::unnumbered_id, |task| &task.source);
-    let problems = shared(tasks, |task| &task.problem, |task| readers[&task.source]);
+    let ids = shared(tasks, Task::unnumbered_id);
+    let problems = shared(tasks, |task| &task.problem);
     for task in tasks.iter_mut() {
         if ids.contains(task.unnumbered_id()) {
             task.rename(format!("{}/{}", task.source, task.id));
         }
         if problems.contains(&task.problem) && !loaded.predates_families {
-            let problem = format!("{}/{}", readers[&task.source], task.problem);
+            let problem = format!("{}/{}", task.source, task.problem);
             if task.group.is_none() && task.family == task.problem {
                 task.family.clone_from(&problem);
             }

@@ -7,14 +7,17 @@ mod dataset;
 mod files;
 mod generate;
 mod ids;
+mod labels;
 mod order;
 mod parquet;
 mod prompt;
 mod remote;
 mod shape;
+mod signature;
 mod source;
 mod table;
 mod tokens;
+mod wording;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,6 +33,8 @@ pub use self::files::FileReader;
 pub use self::generate::{Breakage, MUTATE, Trial};
 pub use self::order::Order;
 pub use self::prompt::{Part, PromptHashes, Prompter};
+pub use self::signature::signature;
+pub use self::wording::{Frame, Statements, Wording};
 use crate::config::{Loaded, Origins};
 use crate::data::{Data, Fields, map_in_order};
 use crate::error::Refusal;
@@ -43,10 +48,14 @@ pub struct Task {
     pub source: String,
     /// The id of its row. Variants of one problem share it.
     pub problem: String,
+    /// A hash of its row, if another source reads the same file.
+    pub row: Option<u64>,
     /// Its `holdout_by` value.
     pub group: Option<String>,
-    /// Tasks of one family fall on the same side of the split, and are one draw in every interval.
+    /// A family is never on both sides of the split, and is one draw in every interval.
     pub family: String,
+    /// It is drawn for the held-out side if this is below its source's `holdout`.
+    pub lot: f64,
     /// Set once the prompt is known.
     pub likeness: Likeness,
     /// The fields that a server's reset gave it.
@@ -64,8 +73,14 @@ pub struct Task {
 #[derive(Clone, Default)]
 pub struct Likeness {
     pub prompt: Option<u64>,
-    /// Of its prompt without the system message, where that still tells the problem.
-    pub question: Option<u64>,
+    /// Of its prompt without the system message, where that still tells the problem, and of the task that it continues.
+    pub questions: Vec<u64>,
+    /// Of the problem statements that its prompt is or holds.
+    pub statements: Vec<u64>,
+    /// Of its function, if few problems of its source have one like it.
+    pub signature: Option<u64>,
+    /// Whether another source has it too. Within one, problems often differ under one name.
+    pub is_signature_shared: bool,
     /// Of its reference and its SFT target, where those give the problem away.
     pub answers: Vec<u64>,
     /// Of the blocks and functions in its answers, but for common ones. They match only what is a whole answer.
@@ -101,6 +116,19 @@ pub struct SourceRecord {
     /// A plan does not count those that it leaves out as too long, or for failing the audit.
     pub train: usize,
     pub holdout: usize,
+    /// How many are on neither side.
+    #[serde(default)]
+    pub overlapping: usize,
+}
+
+impl SourceRecord {
+    pub fn in_words(&self) -> String {
+        let sides = format!("{} to train on, {} held out", self.train, self.holdout);
+        match self.overlapping {
+            0 => sides,
+            count => format!("{sides}, {count} left out as another source's held-out problems"),
+        }
+    }
 }
 
 /// The same tasks with the same split, whatever a plan has left out of them.
@@ -113,6 +141,8 @@ impl PartialEq for SourceRecord {
 pub struct TaskSet {
     /// By source name, then by row.
     pub tasks: Vec<Arc<Task>>,
+    /// Those on neither side: another source holds their problem out, and their own does not.
+    pub overlapping: Vec<Arc<Task>>,
     pub sources: BTreeMap<String, SourceRecord>,
     /// A map with every field that any task has.
     pub known_fields: Value,
@@ -158,11 +188,15 @@ impl TaskSet {
                 }
             }
             tasks.extend(read);
-            sources.insert(name.clone(), SourceRecord { hash: hash.finalize().to_string(), train: 0, holdout: 0 });
+            sources.insert(
+                name.clone(),
+                SourceRecord { hash: hash.finalize().to_string(), train: 0, holdout: 0, overlapping: 0 },
+            );
         }
         ids::tell_sources_apart(&mut tasks, loaded)?;
         let mut set = Self {
             tasks: tasks.into_iter().map(Arc::new).collect(),
+            overlapping: Vec::new(),
             sources,
             known_fields: Data::Map(known).to_value(),
         };
@@ -181,6 +215,33 @@ impl TaskSet {
                 Arc::make_mut(task).held_out = held_out;
             }
         }
+    }
+
+    /// Takes the training tasks with these indices off both sides.
+    pub fn leave_out(&mut self, is_left_out: impl Fn(usize) -> bool) {
+        for (index, task) in std::mem::take(&mut self.tasks).into_iter().enumerate() {
+            if is_left_out(index) {
+                let source = self.sources.get_mut(&task.source).expect("its source");
+                source.train -= 1;
+                source.overlapping += 1;
+                self.overlapping.push(task);
+            } else {
+                self.tasks.push(task);
+            }
+        }
+    }
+
+    /// Undoes that for one source. They follow its other tasks.
+    pub fn take_back(&mut self, name: &str) {
+        let source = self.sources.get_mut(name).expect("a source");
+        source.train += std::mem::take(&mut source.overlapping);
+        self.tasks.extend(self.overlapping.extract_if(.., |task| task.source == name));
+        self.tasks.sort_by(|one, other| one.source.cmp(&other.source));
+    }
+
+    /// `tasks`, and then those on neither side.
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Task>> {
+        self.tasks.iter().chain(&self.overlapping)
     }
 
     /// Compiles a template over `task` alone, and refuses a name in it that no task has.

@@ -1,6 +1,6 @@
 //! Renders what the model is shown for a task, and what SFT teaches it. Turning that into tokens is the model's job.
 
-use super::{Task, TaskSet};
+use super::{Task, TaskSet, Wording, signature};
 use crate::chat::message::{Conversation, Message, Role, Text};
 use crate::config::{Loaded, Prompt};
 use crate::data::{Data, Fields};
@@ -33,7 +33,7 @@ enum Form {
 }
 
 /// Each is equal for texts that differ in white space at most.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 pub struct PromptHashes {
     pub whole: u64,
     pub system: u64,
@@ -41,6 +41,12 @@ pub struct PromptHashes {
     pub question: u64,
     /// Whether those have a block of code, or more words than the system message.
     pub is_mostly_question: bool,
+    /// Of those too.
+    pub wording: Wording,
+    /// The hash of that wording as it stood before each earlier reply.
+    pub earlier: Vec<u64>,
+    /// Of the last function that they show.
+    pub signature: Option<u64>,
 }
 
 /// What a template gives.
@@ -100,15 +106,24 @@ impl Prompter {
             Text::Chat(chat) => chat.messages,
         };
         let [mut whole, mut system, mut question] = [Vec::new(), Vec::new(), Vec::new()];
+        let mut hashes = PromptHashes::default();
         for Message { role, content, .. } in &messages {
+            let is_system = matches!(role, Role::System | Role::Developer);
+            if *role == Role::Assistant {
+                hashes.earlier.extend(hashes.wording.hash());
+            }
+            if let Some(text) = content.as_ref().filter(|_| !is_system) {
+                hashes.wording.push(text);
+                hashes.signature = signature(text).or(hashes.signature);
+            }
             let start = whole.len();
             whole.extend(content.iter().flat_map(|text| text.split_whitespace()));
-            let part = if matches!(role, Role::System | Role::Developer) { &mut system } else { &mut question };
+            let part = if is_system { &mut system } else { &mut question };
             part.extend_from_slice(&whole[start..]);
         }
         let is_mostly_question = question.len() > system.len() || question.iter().any(|word| word.starts_with("```"));
         let [whole, system, question] = [whole, system, question].map(|words| super::short_hash(&words.join(" ")));
-        Ok(PromptHashes { whole, system, question, is_mostly_question })
+        Ok(PromptHashes { whole, system, question, is_mostly_question, ..hashes })
     }
 
     /// What the model is shown. If the messages end with the assistant's, that is the reply, and is left out.

@@ -143,6 +143,11 @@ impl Reader<'_> {
         (1..).zip(rows).map(row).collect()
     }
 
+    fn shares_its_file(&self) -> bool {
+        let Some(path) = self.source().path() else { return false };
+        self.loaded.experiment.tasks.iter().any(|(name, other)| name != self.name && other.path() == Some(path))
+    }
+
     fn task(&self, options: &SourceOptions, number: usize, place: &str, mut fields: Fields) -> Result<Task, Refusal> {
         let named = |field: &str, key: &str| {
             let problem = || refusal(format!("this row has no `{field}`, which `{}` names", self.key(key))).at(place);
@@ -165,13 +170,17 @@ impl Reader<'_> {
         let alone = || if is_split_by_content { format!("{:016x}", content_hash(&fields)) } else { id.clone() };
         let group = shared.map(Data::label);
         let family = group.clone().unwrap_or_else(alone);
+        let lot = lot(&family);
+        let row = self.shares_its_file().then(|| content_hash(&fields));
         fields.entry("id".into()).or_insert(Data::Text(id.clone()));
         Ok(Task {
             subject: format!("task `{id}` ({place})"),
             problem: id.clone(),
             id,
             source: self.name.to_owned(),
-            held_out: lot(&family) < options.holdout,
+            held_out: lot < options.holdout,
+            lot,
+            row,
             family,
             group,
             likeness: Default::default(),

@@ -129,7 +129,7 @@ fn rows_that_share_an_id_are_variants_of_one_problem() {
 }
 
 #[test]
-fn an_id_joins_tasks_of_two_sources_only_if_they_read_the_same_rows() {
+fn an_id_joins_no_tasks_of_two_sources() {
     let project = bugs(|n, bug| json!({"id": n, "bug": bug}));
     project.write_rows("test.jsonl", (29..31).map(|n| json!({"id": n, "text": format!("New {n}"), "n": 100})));
     project
@@ -139,11 +139,13 @@ fn an_id_joins_tasks_of_two_sources_only_if_they_read_the_same_rows() {
     assert_eq!(sides(&tasks), [(0..30).collect(), [100].into()]);
 
     let same = "b.toml --set tasks.test.path=tasks.jsonl --set tasks.test.filter=(task.bug==1)and(task.n>27)";
-    assert_eq!(sides(&listed(&project, same)), [(0..28).collect(), [28, 29].into()]);
+    assert_eq!(sides(&listed(&project, same)), [(0..30).collect(), [28, 29].into()]);
+    let by_id = format!("{same} --set tasks.all.holdout_by=id --set tasks.test.holdout_by=id");
+    assert_eq!(sides(&listed(&project, &by_id)), [(0..28).collect(), [28, 29].into()]);
 }
 
 #[test]
-fn a_run_whose_training_tasks_have_mostly_moved_is_refused_with_the_cause() {
+fn a_run_whose_training_tasks_are_mostly_held_out_problems_is_refused_with_the_cause() {
     let project = bugs(|n, bug| json!({"fixed_code": code(n, bug)}));
     project.extend("tasks.test = { type = 'file', path = 'test.jsonl', holdout = 1 }");
     project.write_rows("test.jsonl", (0..46).map(|n| json!({"text": format!(" Bug  {n}")})));

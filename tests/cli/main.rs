@@ -34,6 +34,7 @@ mod limits;
 mod loading;
 mod manual;
 mod openenv;
+mod overlap;
 mod phases;
 mod planning;
 mod probe;

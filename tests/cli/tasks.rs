@@ -98,7 +98,7 @@ fn held_out_groups_are_never_trained_on_whatever_the_seed_or_source() {
         trained.is_disjoint(&held_out) && trained.len() + held_out.len() == 30 && (4..15).contains(&held_out.len())
     );
     assert_eq!(held_out, functions("two", "eval"));
-    assert_eq!(drawn(&project, "two", "eval").len(), 3 * held_out.len());
+    assert_eq!(drawn(&project, "two", "eval").len(), 2 * held_out.len());
 }
 
 #[test]
