@@ -48,9 +48,12 @@ impl DeviceWeight {
         let (table, per_row, scales): (Vec<f32>, _, _) = match encoding {
             Encoding::F32 | Encoding::Bf16 => {
                 let dtype = if let Encoding::F32 = encoding { DType::F32 } else { DType::BF16 };
-                let values = Tensor::from_raw_buffer(&bytes, dtype, &[rows, cols], &Device::Cpu)?;
+                let wanted = floats.map_or(dtype, Precision::dtype);
+                // Not every GPU can convert bf16.
+                let first_on = if wanted == dtype { device } else { &Device::Cpu };
+                let values = Tensor::from_raw_buffer(&bytes, dtype, &[rows, cols], first_on)?;
                 drop(bytes);
-                let values = values.to_dtype(floats.map_or(dtype, Precision::dtype))?.to_device(device)?;
+                let values = values.to_dtype(wanted)?.to_device(device)?;
                 return Ok(Self { rows, cols, values, codes: None });
             }
             Encoding::Int8(scales) => {

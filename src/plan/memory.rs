@@ -54,6 +54,17 @@ impl Workload {
         let prompts = prompts_together(size, self.group_size).min(self.prompts);
         (prompts, size.min(prompts * self.group_size))
     }
+
+    /// The same in training. A GPU is idle in small passes, and completions are mostly far below their limit. So there a
+    /// pass of prompts may be as large as one of completions, which then has enough groups to fill it.
+    pub fn micro_batch(&self, size: usize, on_gpu: bool) -> (usize, usize) {
+        let (prompts, completions) = self.batch(size);
+        if !on_gpu {
+            return (prompts, completions);
+        }
+        let as_large = completions * self.completion_tokens / self.prompt_tokens.max(1);
+        (as_large.min(self.prompts).max(prompts), completions)
+    }
 }
 
 /// Sampling and training take turns, so the peak is less than the sum of the parts.
@@ -274,7 +285,7 @@ impl<'a> Estimator<'a> {
 
     fn passes(&self, work: Workload, micro_batch_size: usize, keeping: Keep) -> Estimate {
         let (config, (kept, working)) = (self.blueprint.config(), self.layer_bytes());
-        let (prompts, rows) = work.batch(micro_batch_size);
+        let (prompts, rows) = work.micro_batch(micro_batch_size, self.on_gpu);
         let (prompt_tokens, completion_tokens) = (prompts * work.prompt_tokens, rows * work.completion_tokens);
         let (all, most) = (prompt_tokens + completion_tokens, prompt_tokens.max(completion_tokens));
         let of_prompts = self.cache_bytes(prompts, work.prompt_tokens);

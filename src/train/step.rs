@@ -70,7 +70,7 @@ impl Step<'_> {
     fn passes<T>(&self, reuse: Reuse, mut work: impl FnMut(Scoring) -> Result<T>) -> Result<T> {
         let most = self.phase.work;
         self.backoff.passes((self.phase.micro_batch_size, self.checkpointing), |size, checkpointing| {
-            let (prompts, completions) = most.batch(size);
+            let (prompts, completions) = most.micro_batch(size, !self.policy.kernels().device().is_cpu());
             work(Scoring {
                 temperature: self.phase.temperature(),
                 prompt_tokens: prompts * most.prompt_tokens,

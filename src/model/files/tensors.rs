@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
+use rayon::prelude::*;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, View};
 
@@ -18,6 +19,8 @@ use crate::kernels::{Encoding, Stored};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// Each thread reads this much at a time.
+const READ_BYTES: usize = 2 << 20;
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 struct Shard {
@@ -112,7 +115,10 @@ impl TensorFiles {
     fn some_bytes(&self, name: &str, range: Range<usize>) -> Result<Vec<u8>> {
         let (shard, TensorInfo { data_offsets: (start, _), .. }) = self.entry(name)?;
         let mut bytes = vec![0; range.len()];
-        let read = shard.file.read_exact_at(&mut bytes, shard.data_start + (start + range.start) as u64);
+        let offset = shard.data_start + (start + range.start) as u64;
+        let pieces = bytes.par_chunks_mut(READ_BYTES).enumerate();
+        let read =
+            pieces.try_for_each(|(index, piece)| shard.file.read_exact_at(piece, offset + (index * READ_BYTES) as u64));
         read.with_context(|| format!("cannot read {}", shard.path.display()))?;
         Ok(bytes)
     }
