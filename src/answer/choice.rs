@@ -7,25 +7,16 @@ use regex::Regex;
 
 use super::fences::{Block, Wanted, blocks, blocks_outside_strings, pick, span, trimmed};
 use super::literals::{Literals, Syntax};
+use super::outline::{Asked, Outline, RunAs, needed_by, pattern};
 use super::tags;
 use crate::config::WhichBlock;
-use crate::task::Task;
 
-/// The fields that usually hold what the prompt shows. A signature comes before its body.
-const SHOWN_FIELDS: [&str; 7] =
-    ["question", "prompt", "starter_code", "declaration", "buggy_solution", "buggy_code", "broken_code"];
 /// A block with an import and this many lines is a script, whatever it defines.
 const SCRIPT_LINES: usize = 10;
-
-fn pattern(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("a valid pattern")
-}
-
-/// The text of a task that a completion may quote.
-pub fn shown_in(task: &Task) -> String {
-    let field = |name: &&str| task.fields.get_attr(name).ok()?.as_str().map(str::to_owned);
-    Vec::from_iter(SHOWN_FIELDS.iter().filter_map(field)).join("\n")
-}
+/// More blocks than this are a model's loop, and are not compared with each other.
+const MAX_COMPARED_BLOCKS: usize = 64;
+/// The languages whose programs start in `main`.
+const WITH_MAIN: [&str; 6] = ["c", "cpp", "java", "rust", "go", "csharp"];
 
 /// Without blank lines and comments, with which a model marks the bug.
 fn lines_of(code: &str) -> String {
@@ -90,17 +81,17 @@ fn between_prose(text: &str, which: WhichBlock) -> &str {
 impl Wanted {
     /// The code, and whether a fence closed it.
     pub fn code_in(&self, text: &str) -> (String, bool) {
-        self.find(text, "").unwrap_or_else(|plain| (trimmed(plain), false))
+        self.find(text, &Asked::default()).unwrap_or_else(|plain| (trimmed(plain), false))
     }
 
-    /// The same for a whole reply, which may quote what was `shown`, and have sentences around unfenced code.
-    pub fn code_beside(&self, text: &str, shown: &str) -> (String, bool) {
+    /// The same for a whole reply, which may quote its task, and have sentences around unfenced code.
+    pub fn code_beside(&self, text: &str, asked: &Asked) -> (String, bool) {
         let code = |plain| if self.is_python() { between_prose(plain, self.which) } else { plain };
-        self.find(text, shown).unwrap_or_else(|plain| (trimmed(code(plain)), false))
+        self.find(text, asked).unwrap_or_else(|plain| (trimmed(code(plain)), false))
     }
 
     /// The error is the part of the text that is the answer, if no block is.
-    fn find<'a>(&self, text: &'a str, shown: &str) -> Result<(String, bool), &'a str> {
+    fn find<'a>(&self, text: &'a str, asked: &Asked) -> Result<(String, bool), &'a str> {
         let text = text.trim_start_matches('\u{feff}');
         let tagged = tags::inside(text, self.which);
         let fenced = blocks(text);
@@ -113,7 +104,7 @@ impl Wanted {
         let holds_code = |part: &&str| is_bare_code(part) || blocks(part).iter().any(|block| self.may_answer(block));
         let narrowed = parts.find(holds_code);
         let whole = narrowed.unwrap_or(text);
-        self.in_blocks(whole, shown).ok_or(narrowed.or(tagged.map(|part| &text[part])).unwrap_or(text))
+        self.in_blocks(whole, asked).ok_or(narrowed.or(tagged.map(|part| &text[part])).unwrap_or(text))
     }
 
     fn may_answer(&self, block: &Block) -> bool {
@@ -125,9 +116,9 @@ impl Wanted {
     }
 
     /// A block that may be the answer, else one in the language, else any.
-    fn in_blocks(&self, text: &str, shown: &str) -> Option<(String, bool)> {
+    fn in_blocks(&self, text: &str, asked: &Asked) -> Option<(String, bool)> {
         let blocks = self.blocks_of(text);
-        let shown = lines_of(shown);
+        let shown = lines_of(&asked.shown);
         let is_new = |block: &Block| self.may_answer(block) && !shown.contains(&lines_of(&block.body));
         let ranks: [&dyn Fn(&Block) -> bool; 5] = [
             &|block| is_new(block) && block.is_in(&self.language),
@@ -136,13 +127,42 @@ impl Wanted {
             &|block| block.is_in(&self.language),
             &|_| true,
         ];
-        let block = ranks.iter().find_map(|fits| pick(&blocks, self.which, fits)).or(blocks.first())?;
+        let fits = ranks.into_iter().find(|fits| pick(&blocks, self.which, fits).is_some()).unwrap_or(ranks[4]);
+        let outlines = self.outlines_of(&blocks);
+        let index_of = |block: &Block| blocks.iter().position(|other| std::ptr::eq(other, block));
+        let gives_way = |block: &Block| {
+            let mut rivals = blocks.iter().zip(&outlines).filter(|(other, _)| other.is_closed && fits(other));
+            let own = index_of(block).and_then(|index| outlines.get(index));
+            own.is_some_and(|own| rivals.any(|(_, other)| own.gives_way_to(other, asked)))
+        };
+        let block = pick(&blocks, self.which, |block| fits(block) && !gives_way(block));
+        let block = block.or_else(|| pick(&blocks, self.which, fits)).or(blocks.first())?;
         let is_markup = block.is_in("xml") || block.is_in("html");
         let code = trimmed(if is_markup { &block.body } else { tags::unwrapped(&block.body) });
-        let before = blocks.iter().rfind(|other| other.place.end <= block.place.start);
+        let may_join = asked.run_as != RunAs::Part && !code.starts_with([' ', '\t']) && !code.contains("__future__");
+        let chosen = index_of(block).filter(|_| may_join && !outlines.is_empty());
+        let needed = Vec::from_iter(chosen.into_iter().flat_map(|chosen| needed_by(chosen, &outlines)));
+        let first = needed.first().map_or(block, |index| &blocks[*index]);
+        let code = String::from_iter(needed.iter().map(|index| trimmed(&blocks[*index].body) + "\n")) + &code;
+        let before = blocks.iter().rfind(|other| other.place.end <= first.place.start);
         let imports = before.filter(|other| self.is_python() && is_imports(&other.body) && !is_imports(&code));
         let imports = imports.filter(|_| is_whole(&code) && !code.lines().any(is_imports));
         Some((imports.map_or(String::new(), |other| trimmed(&other.body) + "\n") + &code, block.is_closed))
+    }
+
+    /// One for each block, or none if there is nothing to compare.
+    fn outlines_of(&self, blocks: &[Block]) -> Vec<Outline> {
+        let outline = |block: &Block| {
+            if self.is_python() && (block.is_in("python") || block.tag.is_empty()) {
+                Outline::of_python(&trimmed(&block.body))
+            } else if WITH_MAIN.iter().any(|language| block.is_in(language)) {
+                Outline::of_compiled(&block.body)
+            } else {
+                Outline::default()
+            }
+        };
+        let is_compared = (2..=MAX_COMPARED_BLOCKS).contains(&blocks.len());
+        blocks.iter().filter(|_| is_compared).map(outline).collect()
     }
 
     fn blocks_of(&self, text: &str) -> Vec<Block> {
@@ -153,6 +173,14 @@ impl Wanted {
         if let Some(first) = found.first_mut().filter(|first| self.ends_the_prompts_block(text, first)) {
             first.body = text[..first.place.start].to_owned();
             first.tag = self.language.trim().to_lowercase();
+        }
+        // A model may put the tag on the line after the fence.
+        for block in found.iter_mut().filter(|block| block.tag.is_empty()) {
+            let parts = block.body.split_once('\n').map(|(tag, body)| (tag.trim().to_lowercase(), body.to_owned()));
+            if let Some((tag, body)) = parts.filter(|(tag, _)| *tag == self.language.trim().to_lowercase()) {
+                block.tag = tag;
+                block.body = body;
+            }
         }
         let is_wrapper =
             |block: &&Block| !block.is_in(&self.language) && (block.is_in("markdown") || block.is_in("md"));
@@ -181,6 +209,7 @@ mod tests {
         let right = "def add(a, b):\n    return a + b";
         let buggy = "def add(a, b):\n    return a - b";
         let block = |code: &str| format!("\n```python\n{code}\n```\n");
+        let asked = Asked { shown: buggy.into(), names: ["add".into()].into(), run_as: RunAs::Module };
         let (fix, draft) = (block(right), block("def add(a, b): return 0"));
         for text in [
             format!("The bug:{}Fixed:{fix}Use:{}", block("return a - b"), block("print(add(1, 2))")),
@@ -192,6 +221,7 @@ mod tests {
             format!("<|begin_of_thought|>{draft}<|end_of_thought|>{fix}"),
             format!("<|channel|>analysis<|message|>{draft}<|channel|>final<|message|>{fix}"),
             format!("{fix}<reasoning>So:</reasoning>{}", block("add(1, 2)")),
+            format!("```\npython\n{right}\n```"),
             format!("````markdown\n# Fix{fix}````"),
             format!("Sure! Here's the fix:\n\n{right}\n\nThis is right.\nprint(add(1, 2))"),
             format!("<code>\n{right}\n</code>"),
@@ -199,13 +229,13 @@ mod tests {
             format!("\u{feff}{right}"),
         ] {
             for which in [WhichBlock::First, WhichBlock::Last] {
-                assert_eq!(Wanted::new(None, which).code_beside(&text, buggy).0, right, "{text}");
+                assert_eq!(Wanted::new(None, which).code_beside(&text, &asked).0, right, "{text}");
             }
         }
         let wanted = Wanted::new(None, WhichBlock::First);
-        assert_eq!(wanted.code_beside(&(block(buggy) + &block("add(1, 2)")), buggy).0, buggy);
+        assert_eq!(wanted.code_beside(&(block(buggy) + &block("add(1, 2)")), &asked).0, buggy);
         assert_eq!(wanted.code_in(&format!("{}Then:{fix}", block("import os"))).0, format!("import os\n{right}"));
         let with_a_docstring = format!("\"\"\"\nThis module adds.\n\"\"\"\nX = 1\n{right}\nX in Y");
-        assert_eq!(wanted.code_beside(&with_a_docstring, buggy).0, with_a_docstring);
+        assert_eq!(wanted.code_beside(&with_a_docstring, &asked).0, with_a_docstring);
     }
 }

@@ -31,6 +31,24 @@ impl Syntax {
     }
 }
 
+/// With each string made empty, and no comments. A comment that stands for lines left out becomes `...`.
+pub fn without_literals(syntax: Syntax, text: &str) -> String {
+    let mut code = String::new();
+    let mut position = 0;
+    while let Some(Ok(literal)) = syntax.next(text, position) {
+        code += &text[position..literal.start];
+        position = literal.end;
+        let written = &text[literal];
+        let comment = written.trim_start_matches(['#', '/', '*', ' ', '(']);
+        if !written.starts_with(['#', '/']) {
+            code += "\"\"";
+        } else if comment.starts_with("...") || comment.starts_with('…') {
+            code += "...";
+        }
+    }
+    code + &text[position..]
+}
+
 /// Goes through code from its start.
 pub struct Literals<'a> {
     syntax: Syntax,

@@ -7,6 +7,7 @@ mod fences;
 mod fields;
 mod literals;
 mod opening;
+mod outline;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod tags;
@@ -17,9 +18,11 @@ use serde::Serialize;
 
 use self::fences::Wanted;
 use self::fields::Form;
+pub use self::outline::FUNCTION_FIELDS;
+use self::outline::{Asked, RunAs};
 use crate::chat::thinking::answer_after;
 use crate::codebase::Edit;
-use crate::config::{AnswerFormat, Compiler, Sees, WhichBlock};
+use crate::config::{AnswerFormat, Compiler, Environment, Sees, WhichBlock};
 use crate::error::Refusal;
 use crate::task::Task;
 use crate::template::{Template, unified_diff};
@@ -70,7 +73,7 @@ fn is_diff(text: &str) -> bool {
 
 pub enum Parser {
     Text,
-    CodeBlock(Wanted),
+    CodeBlock(Wanted, RunAs),
     Fields(Form),
     /// Holds the template of the text to patch.
     Diff(Template, WhichBlock),
@@ -78,10 +81,20 @@ pub enum Parser {
 }
 
 impl Parser {
-    pub fn new(format: &AnswerFormat, compiler: &mut Compiler) -> Result<Self, Refusal> {
+    pub fn new(format: &AnswerFormat, env: &Environment, compiler: &mut Compiler) -> Result<Self, Refusal> {
+        let run_as = match env {
+            Environment::Repository { .. } => RunAs::Part,
+            // `env.code` may put a program around the answer.
+            Environment::Stdio { candidate, .. } if candidate.code.replace(' ', "").trim() == "{{answer.code}}" => {
+                RunAs::Program
+            }
+            _ => RunAs::Module,
+        };
         Ok(match format {
             AnswerFormat::Text => Self::Text,
-            AnswerFormat::CodeBlock { language, block } => Self::CodeBlock(Wanted::new(language.as_deref(), *block)),
+            AnswerFormat::CodeBlock { language, block } => {
+                Self::CodeBlock(Wanted::new(language.as_deref(), *block), run_as)
+            }
             AnswerFormat::Fields { fields, code, language, block } => {
                 let wanted = Wanted::new(language.as_deref(), *block);
                 Self::Fields(Form::new(fields, code.as_deref(), wanted, compiler.origins)?)
@@ -100,8 +113,8 @@ impl Parser {
             |code: String, well_formed| Answer { valid: well_formed && !code.is_empty(), code, ..Answer::default() };
         let answer = match self {
             Self::Text => plain(fences::trimmed(text), true),
-            Self::CodeBlock(wanted) => {
-                let (code, is_closed) = wanted.code_beside(text, &choice::shown_in(task));
+            Self::CodeBlock(wanted, run_as) => {
+                let (code, is_closed) = wanted.code_beside(text, &Asked::by(task, *run_as));
                 plain(code, is_closed)
             }
             Self::Fields(form) => form.parse(text),
@@ -119,7 +132,7 @@ impl Parser {
         let text = answer_after(&stored, false).unwrap_or(&stored);
         let code = match self {
             Self::Text => None,
-            Self::CodeBlock(wanted) | Self::Fields(Form { wanted, .. }) => wanted.stored_in(text),
+            Self::CodeBlock(wanted, _) | Self::Fields(Form { wanted, .. }) => wanted.stored_in(text),
             Self::Diff(_, which) | Self::Edits(which) => Wanted::new(None, *which).stored_in(text),
         };
         code.unwrap_or(stored)
@@ -128,7 +141,7 @@ impl Parser {
     /// An answer of this form that holds `code`, with nothing parsed.
     pub fn of_code(&self, code: &str) -> Answer {
         let blank = match self {
-            Self::Text | Self::CodeBlock(_) => Answer::default(),
+            Self::Text | Self::CodeBlock(..) => Answer::default(),
             Self::Fields(form) => form.parse(""),
             Self::Diff(_, which) => diff::parse("", "", *which),
             Self::Edits(_) => {
@@ -143,7 +156,7 @@ impl Parser {
     pub fn completion(&self, task: &Task, code: &str) -> Result<String, Refusal> {
         Ok(match self {
             Self::Text => code.to_owned(),
-            Self::CodeBlock(wanted) => fences::fenced(&wanted.language, code),
+            Self::CodeBlock(wanted, _) => fences::fenced(&wanted.language, code),
             Self::Edits(_) => fences::fenced(if is_diff(code) { "diff" } else { "python" }, code),
             Self::Fields(form) => form.completion(code),
             Self::Diff(original, _) => fences::fenced("diff", &unified_diff(&original.render(&task.scope())?, code, 3)),

@@ -7,14 +7,12 @@ use regex::Regex;
 
 use super::Executor;
 use super::cases::{is_function, is_identifier, optional_name};
+use crate::answer::FUNCTION_FIELDS;
 use crate::data::Data;
 use crate::error::{BrokenTask, Refusal};
 use crate::sandbox::{Execution, Submission, Suite, Unusable};
 use crate::task::Task;
 use crate::template::Template;
-
-/// Where data sets keep the name of the function that a task asks for.
-const FUNCTION_FIELDS: [&str; 4] = ["entry_point", "function_name", "fn_name", "func_name"];
 
 pub struct Asserts {
     pub source: Template,

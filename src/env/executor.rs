@@ -88,7 +88,7 @@ impl Executor {
         let reference = or_fields(&experiment.check.reference, &REFERENCE_FIELDS);
         Ok(Self {
             services: Services::for_experiment(loaded, progress),
-            parser: Parser::new(&experiment.answer, compiler)?,
+            parser: Parser::new(&experiment.answer, &experiment.env, compiler)?,
             env: Env::new(experiment, compiler)?,
             reference: Template::new(&reference, origins.site("check.reference"))?,
             prompter: None,

@@ -81,7 +81,7 @@ impl Grader {
         let named = format!("{}:{name}", file.file_name().unwrap_or_default().display());
 
         let (mut execution, ending) = grade(Some(&self.candidate.code.render(turn.scope)?))?;
-        turn.executor.services.reads.report(execution.read.drain(..).map(|path| (Use::Read, path)));
+        turn.executor.services.reads.report(execution.read.drain(..).map(|path| (Use::just_read(&path), path)));
         let (mut outcome, traceback) = match ending {
             Graded::Unloadable(problem) => bail!(refusal(format!("cannot load {named}: {problem}")).at(&self.place)),
             Graded::Failed(fault) if self.is_own(&fault, turn, |code| Ok(grade(code)?.1))? => {

@@ -83,6 +83,8 @@ impl<'a> Run<'a> {
         self.progress.note(&format!("writing to {}", files.root.display()));
         self.plan.warnings.iter().cloned().chain(self.job.scorer.warning()).for_each(|warning| self.warn(warning));
         let result = ranks::settle(self.write_summary().and_then(|()| self.run_phases(trainer)));
+        // A file that the scoring writes as it exits is no part of its data.
+        self.job.scorer.finish();
         let result = result.and_then(|status| {
             self.write_summary()?;
             super::push::after_training(self.plan, &files, self.progress).map(|()| status)

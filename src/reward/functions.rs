@@ -41,7 +41,20 @@ pub struct Returned {
 #[derive(Default)]
 pub struct Host(Mutex<HashMap<PathBuf, Process>>);
 
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
 impl Host {
+    /// Lets the processes exit. A later call starts another.
+    pub fn finish(&self) {
+        if let Ok(mut processes) = self.0.lock() {
+            processes.drain().for_each(|(_, process)| process.finish());
+        }
+    }
+
     /// Without arguments, the function is only looked up.
     fn request(&self, services: &Services, callee: &Function, arguments: Option<Fields>) -> Result<Option<Returned>> {
         #[derive(Serialize)]

@@ -113,6 +113,12 @@ pub struct Scorer {
 }
 
 impl Scorer {
+    /// Lets the processes of the user's reward functions and tools exit.
+    pub fn finish(&self) {
+        self.host.finish();
+        self.tools.iter().for_each(Tools::finish);
+    }
+
     /// Compiles the experiment's scoring. Nothing is started yet.
     pub fn new(loaded: &Loaded, progress: &Progress) -> Result<Self> {
         let Loaded { experiment, origins, files, .. } = loaded;

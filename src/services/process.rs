@@ -26,6 +26,8 @@ const MAX_COMPLAINT_CHARS: usize = 1000;
 const TICK: Duration = Duration::from_millis(20);
 /// A longer gap between two ticks means that this process was suspended, which is not the child's time.
 const LONGEST_TICK: Duration = Duration::from_millis(500);
+/// How long a child may take to exit once its input has closed.
+const EXIT_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 #[error("it took more than its `timeout_secs` of {0}")]
@@ -143,6 +145,16 @@ impl Process {
     pub fn line_within(&mut self, timeout: Duration) -> Option<String> {
         let started = Instant::now();
         self.line_while(|| if started.elapsed() < timeout { Ok(()) } else { bail!("no line came") }).ok()?
+    }
+
+    /// Closes the child's input and lets it exit by itself, so that it flushes its files and runs its exit handlers.
+    pub fn finish(mut self) {
+        self.input = None;
+        let started = Instant::now();
+        while started.elapsed() < EXIT_TIME && matches!(self.child.try_wait(), Ok(None)) {
+            crate::system::secrets::catch_up();
+            thread::sleep(TICK / 10);
+        }
     }
 
     fn line_while(&mut self, mut keep_waiting: impl FnMut() -> Result<()>) -> Result<Option<String>> {

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, Mode, OFlags};
@@ -20,14 +20,31 @@ use crate::store::RunFiles;
 
 /// Folders that hold installed packages.
 const INSTALLED: [&str; 2] = ["site-packages", "dist-packages"];
+/// Stands for the hash of a version that was replaced before it could be hashed.
+const REPLACED: &str = "replaced";
 const NAMING: &str = include_str!("../sandbox/guest/runner_reads.py");
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Use {
-    Read,
+    /// With the time of the file's last change before that, if it is known.
+    Read(Option<SystemTime>),
     Write,
-    /// SQLite has opened it, and does not say for what.
+    /// SQLite has opened it, or another library that may write to it unseen.
     Database,
+}
+
+impl Use {
+    /// For a file that has just been read.
+    pub fn just_read(path: &str) -> Self {
+        Self::Read(stamp_of(Path::new(path)).map(|(_, modified)| modified))
+    }
+}
+
+/// A file's size, and the time of its last change.
+type Stamp = Option<(u64, SystemTime)>;
+
+fn stamp_of(path: &Path) -> Stamp {
+    path.metadata().ok().and_then(|about| Some((about.len(), about.modified().ok()?)))
 }
 
 pub type Uses = BTreeSet<(Use, String)>;
@@ -48,7 +65,9 @@ struct State {
     /// Each as it was when it was first read.
     hashes: BTreeMap<PathBuf, String>,
     /// The size and the time of each, when it was last compared with its hash.
-    stamps: BTreeMap<PathBuf, Option<(u64, SystemTime)>>,
+    stamps: BTreeMap<PathBuf, Stamp>,
+    /// Those that changed in the batch that first read them, as they were after it.
+    replaced: BTreeMap<PathBuf, Stamp>,
     /// Those that were read again after they had changed.
     changed: BTreeSet<PathBuf>,
     databases: BTreeSet<PathBuf>,
@@ -166,13 +185,15 @@ impl Reads {
             };
             take().with_context(|| format!("cannot read {}", path.display()))?;
         }
-        let logged = entries.split(|&byte| byte == 0).filter_map(<[u8]>::split_first).map(|(letter, path)| {
+        let logged = entries.split(|&byte| byte == 0).filter_map(<[u8]>::split_first).filter_map(|(letter, rest)| {
+            let rest = String::from_utf8_lossy(rest);
+            let (nanos, path) = rest.split_once(' ')?;
             let used = match letter {
-                b'r' => Use::Read,
+                b'r' => Use::Read(nanos.parse().ok().map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos))),
                 b'd' => Use::Database,
                 _ => Use::Write,
             };
-            (used, OsStr::from_bytes(path).to_string_lossy().into_owned())
+            Some((used, path.to_owned()))
         });
         Ok(logged.chain(std::mem::take(&mut state.reported)).collect())
     }
@@ -185,7 +206,9 @@ impl Reads {
     /// The hash of each file that is the scoring's data so far.
     pub fn data(&self) -> Result<BTreeMap<PathBuf, String>> {
         let uses = self.take_uses()?;
-        let State { hashes, stamps, changed, databases, written, .. } = &mut *self.state();
+        let State { hashes, stamps, replaced, changed, databases, written, .. } = &mut *self.state();
+        // What goes on changing is the scoring's own file, which a program or a library that is not watched writes.
+        written.extend(replaced.iter().filter(|(path, stamp)| stamp_of(path) != **stamp).map(|(path, _)| path.clone()));
         for (used, path) in uses {
             if used == Use::Write {
                 written.insert(path.into());
@@ -197,10 +220,19 @@ impl Reads {
                 if written.contains(&path) {
                     continue;
                 }
-                let stamp = path.metadata().ok().and_then(|about| Some((about.len(), about.modified().ok()?)));
+                let stamp = stamp_of(&path);
+                if replaced.contains_key(&path) {
+                    changed.extend((used == Use::Read(stamp.map(|(_, modified)| modified))).then_some(path));
+                    continue;
+                }
                 let is_untouched = stamps.insert(path.clone(), stamp) == Some(stamp) && stamp.is_some();
                 if let Some(hash) = hashes.get(&path) {
                     changed.extend((!is_untouched && hash_data(&path).as_ref() != Some(hash)).then_some(path));
+                    continue;
+                }
+                if matches!(used, Use::Read(Some(modified)) if modified < self.started) && self.is_new(&path) {
+                    replaced.insert(path.clone(), stamp);
+                    hashes.insert(path, REPLACED.into());
                     continue;
                 }
                 // A program or a library that is not watched has written it.

@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import functools
+import gc
+import io
 import os
 import re
 import sys
@@ -20,6 +22,9 @@ EVENTS = {"open", "sqlite3.connect", "os.putenv", *CHANGES, *runner_reads.GLOBS,
 # The packages that read keys from a file of any name, and the names that such files usually have.
 KEY_READERS = ("dotenv", "decouple", "environs", "pydantic_settings")
 KEY_FILE = re.compile(r"\.env(\..*|rc)?|.*\.env|\.?(secrets?|credentials|(\w*api_?)?key|token)(\.\w+)?(?<!\.py)")
+# Any small file of these formats may hold a key among other things.
+SETTINGS_ENDINGS = (".json", ".ini", ".cfg", ".conf", ".toml", ".yaml", ".yml")
+MAX_SETTINGS_BYTES = 1 << 16
 listings = runner_reads.Listings()
 # These open files in compiled code, which no audit hook sees.
 COMPILED_READERS = ("pyarrow", "polars")
@@ -37,7 +42,7 @@ def version_of(path: str) -> "tuple[int, int] | None":
 
 
 def note(use: bytes, path: object) -> None:
-    """An entry is a letter for the use, the path, and a NUL."""
+    """An entry is a letter for the use, for a read the file's time, a space, the path, and a NUL."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         return
     written = os.path.abspath(os.fsdecode(path))
@@ -48,7 +53,7 @@ def note(use: bytes, path: object) -> None:
     for name in runner_reads.names_of(os.fsdecode(path), ROOTS):
         with open(LOG, "ab") as log:
             fcntl.flock(log, fcntl.LOCK_EX)
-            log.write(use + os.fsencode(name) + b"\0")
+            log.write(use + (b"%d " % version[1] if version else b" ") + os.fsencode(name) + b"\0")
 
 
 def tell_variable(name: bytes, value: bytes) -> None:
@@ -65,6 +70,40 @@ def tell_file(path: object, reader: str) -> None:
         return
     if reader.partition(".")[0] in KEY_READERS or KEY_FILE.fullmatch(os.path.basename(os.fsdecode(path))):
         tell_variable(b"", os.fsencode(os.path.abspath(path)))
+        return
+    name = os.path.abspath(os.fsdecode(path))
+    version = version_of(name) if name.endswith(SETTINGS_ENDINGS) and "-packages/" not in name else None
+    if version and version[0] <= MAX_SETTINGS_BYTES and seen.get((b"?", name)) != version:
+        seen[b"?", name] = version
+        tell_variable(b"?", os.fsencode(name))
+
+
+def note_opening(path: object, mode: "str | None", flags: int) -> None:
+    """A file that is opened for update, as with `r+`, is only read until something writes to it."""
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        note(b"r", path)
+    elif flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_CREAT):
+        note(b"w", path)
+    elif isinstance(path, (str, bytes, os.PathLike)) and runner_reads.names_of(os.fsdecode(path), ROOTS):
+        # No event tells of a write. The object that is being opened is the newest, and has no name yet.
+        files = [one for one in gc.get_objects(0) if type(one) is io.FileIO and not hasattr(one, "name")]
+        if mode and len(files) == 1:
+            note(b"r", path)
+            watch_writes(files[0], os.path.abspath(path))
+        else:
+            note(b"d", path)
+
+
+def watch_writes(file: io.FileIO, path: object) -> None:
+    """Code that takes the file's descriptor may write unseen, as SQLite does."""
+
+    def noting(name: str, use: bytes, *arguments: object) -> object:
+        with contextlib.suppress(OSError):
+            note(use, path)
+        return getattr(io.FileIO, name)(file, *arguments)
+
+    for name, use in (("write", b"w"), ("truncate", b"w"), ("fileno", b"d")):
+        setattr(file, name, functools.partial(noting, name, use))
 
 
 def audit(event: str, arguments: tuple) -> None:  # type: ignore[type-arg]
@@ -73,7 +112,7 @@ def audit(event: str, arguments: tuple) -> None:  # type: ignore[type-arg]
     # An exception here would fail the program's own call.
     with contextlib.suppress(OSError, TypeError, ValueError):
         if event == "open":
-            note(b"w" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else b"r", arguments[0])
+            note_opening(*arguments)
             tell_file(arguments[0], sys._getframe(1).f_globals.get("__name__", ""))
         elif event == "sqlite3.connect":
             name = os.fsdecode(arguments[0])

@@ -17,6 +17,12 @@ const MIN_LENGTH: usize = 8;
 const KEY_LENGTH: usize = 20;
 const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 
+/// The keys of well-known services, and a header's token.
+static SHAPED: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\b(?:(Bearer )[\w.~+/=-]{20,}|(?:sk-|gh[pousr]_|github_pat_)[\w-]{20,}|AKIA[A-Z0-9]{16}\b)")
+        .expect("a valid pattern")
+});
+
 /// The password in an address, unless a variable stands for it, or a Hugging Face token.
 static WRITTEN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(://[^\s/@:"']*:)[^\s/$"'][^\s/"']*(@)|\bhf_[A-Za-z0-9]{30,}"#).expect("a valid pattern")
@@ -30,64 +36,105 @@ static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(|| {
     Mutex::new(known)
 });
 
+/// Each way to write each secret. The longest come first, since one may be a part of another.
+type Forms = BTreeSet<(Reverse<usize>, String)>;
+
 #[derive(Default)]
 struct Known {
-    /// Each way to write each secret. The longest come first, since one may be a part of another.
-    forms: BTreeSet<(Reverse<usize>, String)>,
+    forms: Forms,
+    /// These may be a task's data instead, so only messages lose them.
+    suspected: Forms,
     /// Each with the start of an entry that has not come whole.
     pipes: Vec<(File, Vec<u8>)>,
 }
 
+fn add_forms(known: &mut Forms, secret: &str) {
+    const IN_A_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+    let secret = secret.trim();
+    if secret.len() < MIN_LENGTH || !known.insert((Reverse(secret.len()), secret.to_owned())) {
+        return;
+    }
+    let encoded = utf8_percent_encode(secret, IN_A_QUERY).to_string();
+    let in_addresses = [encoded.replace("%2F", "/"), encoded.replace("%20", "+"), encoded];
+    // An exception may quote a JSON body, which escapes it twice.
+    let once = escaped(secret);
+    let forms = once.iter().flat_map(|form| escaped(form)).chain(once.iter().cloned()).chain(in_addresses);
+    known.extend(forms.map(|form| (Reverse(form.len()), form)));
+}
+
+fn names_a_secret(name: &str) -> bool {
+    static NAMES: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"(?i)(?:TOKEN|KEYS?|SECRET|PASSWORD|PASSWD|(?:^|_)PASS)(?:$|_)", r"(?i)_(?:PATH|FILE|DIR|URL|NAME|ID|LIMIT)$"]
+            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+    });
+    let [secret, about_one] = &*NAMES;
+    secret.is_match(name) && !about_one.is_match(name)
+}
+
+/// Reads `NAME=value` as dotenv does. That also finds most settings in JSON, TOML, YAML and INI files.
+fn settings_in(text: &str) -> Vec<(&str, String)> {
+    static SETTING: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(\w+)["']?[ \t]*[=:][ \t]*(?:"((?s:[^"\\]|\\.)*)"|'((?s:[^'\\]|\\.)*)'|([^\s{\[][^\r\n]*))"#)
+            .expect("a valid pattern")
+    });
+    // A bare value, such as a number in JSON, may have more settings after it on its line.
+    static QUOTED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(\w+)"?[ \t]*[=:][ \t]*"((?:[^"\\\n]|\\.)*)""#).expect("a valid pattern"));
+    let mut settings = Vec::new();
+    for (_, [name, value]) in SETTING.captures_iter(text).chain(QUOTED.captures_iter(text)).map(|found| found.extract())
+    {
+        let unescaped = serde_json::from_str::<String>(&format!("\"{}\"", value.replace("\\'", "'")));
+        let uncommented = value.split(" #").next().and_then(|value| value.split("\t#").next());
+        let forms = [Some(value), unescaped.as_deref().ok(), uncommented];
+        settings.extend(forms.into_iter().flatten().map(|form| (name, form.to_owned())));
+    }
+    settings
+}
+
+fn small_text(path: &Path) -> String {
+    // Opening another kind of file could block.
+    path.is_file().then(|| crate::data::read_within(path, MAX_SETTINGS_BYTES).ok()).flatten().unwrap_or_default()
+}
+
 impl Known {
     fn add(&mut self, secret: &str) {
-        const IN_A_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-        let secret = secret.trim();
-        if secret.len() < MIN_LENGTH || !self.forms.insert((Reverse(secret.len()), secret.to_owned())) {
-            return;
-        }
-        let encoded = utf8_percent_encode(secret, IN_A_QUERY).to_string();
-        let in_addresses = [encoded.replace("%2F", "/"), encoded.replace("%20", "+"), encoded];
-        // An exception may quote a JSON body, which escapes it twice.
-        let once = escaped(secret);
-        let forms = once.iter().flat_map(|form| escaped(form)).chain(once.iter().cloned()).chain(in_addresses);
-        self.forms.extend(forms.map(|form| (Reverse(form.len()), form)));
+        add_forms(&mut self.forms, secret);
     }
 
     fn add_variable(&mut self, name: &str, value: &str) {
-        static NAMES: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-            [
-                r"(?i)(?:TOKEN|KEYS?|SECRET|PASSWORD|PASSWD|(?:^|_)PASS)(?:$|_)",
-                r"(?i)_(?:PATH|FILE|DIR|URL|NAME|ID|LIMIT)$",
-            ]
-            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
-        });
-        let [secret, about_one] = &*NAMES;
-        if secret.is_match(name) && !about_one.is_match(name) {
+        if names_a_secret(name) {
             self.add(value);
             // As in `Bearer KEY`, or a list.
             value.split([' ', ',']).filter(|part| part.len() >= KEY_LENGTH).for_each(|part| self.add(part));
         }
     }
 
-    /// Reads `NAME=value` as dotenv does. That also finds most settings in JSON, TOML, YAML and INI files.
+    /// For a file that is meant for keys.
     fn add_file(&mut self, path: &Path) {
-        static SETTING: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r#"(\w+)["']?[ \t]*[=:][ \t]*(?:"((?s:[^"\\]|\\.)*)"|'((?s:[^'\\]|\\.)*)'|([^\s{\[][^\r\n]*))"#)
-                .expect("a valid pattern")
-        });
-        // Opening another kind of file could block.
-        let text = path.is_file().then(|| crate::data::read_within(path, MAX_SETTINGS_BYTES).ok()).flatten();
-        let text = text.unwrap_or_default();
-        if text.len() >= KEY_LENGTH && !text.trim().contains(char::is_whitespace) && !SETTING.is_match(&text) {
+        let text = small_text(path);
+        let settings = settings_in(&text);
+        if text.len() >= KEY_LENGTH && !text.trim().contains(char::is_whitespace) && settings.is_empty() {
             self.add(&text);
         }
-        for (_, [name, value]) in SETTING.captures_iter(&text).map(|found| found.extract()) {
-            let unescaped = serde_json::from_str::<String>(&format!("\"{}\"", value.replace("\\'", "'")));
-            let uncommented = value.split(" #").next().and_then(|value| value.split("\t#").next());
-            [Some(value), unescaped.as_deref().ok(), uncommented]
-                .into_iter()
-                .flatten()
-                .for_each(|form| self.add_variable(name, form));
+        settings.iter().for_each(|(name, value)| self.add_variable(name, value));
+    }
+
+    /// For any other file. It may be data, or a tokenizer's, where `key` and `token` name no secret.
+    fn add_settings(&mut self, text: &str) {
+        static CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"(?i)(?:api|access|auth|secret|private|hf)_?(?:key|token)|client_?secret")
+                .expect("a valid pattern")
+        });
+        for (name, value) in settings_in(text).iter().filter(|(name, _)| names_a_secret(name)) {
+            let value = value.trim().trim_start_matches("Bearer ");
+            let is_long = value.len() >= KEY_LENGTH && !value.contains(' ');
+            let is_credential = CREDENTIAL.is_match(name);
+            let is_random = !value.contains([' ', '<']) && value.contains(|c: char| c.is_ascii_digit());
+            if is_credential && is_long {
+                self.add(value);
+            } else if is_credential || is_random || name.to_lowercase().contains("pass") {
+                add_forms(&mut self.suspected, value);
+            }
         }
     }
 }
@@ -103,10 +150,10 @@ fn known() -> MutexGuard<'static, Known> {
         entries.extend(pending.drain(..whole));
     }
     for (name, value) in String::from_utf8_lossy(&entries).split('\0').filter_map(|entry| entry.split_once('=')) {
-        if name.is_empty() {
-            known.add_file(Path::new(value));
-        } else {
-            known.add_variable(name, value);
+        match name {
+            "" => known.add_file(Path::new(value)),
+            "?" => known.add_settings(&small_text(Path::new(value))),
+            _ => known.add_variable(name, value),
         }
     }
     known
@@ -141,7 +188,7 @@ pub fn add_file(path: &Path) {
 }
 
 /// Learns from a pipe that does not block. An entry ends with a NUL. It is `NAME=value` for a variable that another
-/// process sets, or `=path` for a file of settings that it reads.
+/// process sets, `=path` for a file of keys that it reads, or `?=path` for one that may hold some.
 pub fn listen(pipe: File) {
     known().pipes.push((pipe, Vec::new()));
 }
@@ -160,7 +207,10 @@ pub fn is_written_in(text: &str) -> bool {
 }
 
 pub fn hide(text: &str) -> String {
-    WRITTEN.replace_all(&hide_known(text), format!("${{1}}{HIDDEN}${{2}}")).into_owned()
+    let text = hide_known(text);
+    let text = known().suspected.iter().fold(text, |text, (_, form)| text.replace(form, HIDDEN));
+    let text = SHAPED.replace_all(&text, format!("${{1}}{HIDDEN}"));
+    WRITTEN.replace_all(&text, format!("${{1}}{HIDDEN}${{2}}")).into_owned()
 }
 
 /// Only the values that this process was given or told of: as they are, escaped, and as an address would hold them.
@@ -179,6 +229,21 @@ mod tests {
         {
             assert_eq!(hide(&format!("<{form}>")), "<***>");
         }
+    }
+
+    #[test]
+    fn a_key_among_other_settings_is_hidden_and_data_is_kept() {
+        known().add_settings(
+            r#"{"n": 1, "api_key": "abcdefghij-klmnopqrst", "password": "in a table", "eos_token": "<|endoftext|>", "key": "an answer"}"#,
+        );
+        let text = "abcdefghij-klmnopqrst, in a table, <|endoftext|>, an answer";
+        assert_eq!(hide(text), "***, ***, <|endoftext|>, an answer");
+        assert_eq!(hide_known(text), "***, in a table, <|endoftext|>, an answer");
+        let tail = "A1".repeat(8);
+        assert_eq!(
+            hide(&format!("sk-proj-{tail} Bearer {tail}{tail} AKIA{tail} sk-learn")),
+            "*** Bearer *** *** sk-learn"
+        );
     }
 
     #[test]

@@ -16,7 +16,20 @@ use crate::system::secrets::{hide, hide_known};
 #[derive(Default)]
 pub struct Host(Mutex<Option<Process>>);
 
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
 impl Host {
+    /// Lets the process exit. A later call starts another.
+    pub fn finish(&self) {
+        if let Some(process) = self.0.lock().ok().and_then(|mut idle| idle.take()) {
+            process.finish();
+        }
+    }
+
     /// The inner error says why the function has none.
     pub fn schema(&self, services: &Services, function: &PythonFunction, secs: f64) -> Result<Result<Data, String>> {
         self.request(services, function, None, secs.max(600.0))

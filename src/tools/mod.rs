@@ -34,6 +34,10 @@ pub struct Results {
 }
 
 impl Tools {
+    pub fn finish(&self) {
+        self.host.finish();
+    }
+
     /// Loads the user's functions, to read their schemas.
     pub fn new(Loaded { experiment, origins, .. }: &Loaded, services: &Services) -> Result<Option<Self>> {
         let Some(settings) = experiment.tools.clone() else { return Ok(None) };

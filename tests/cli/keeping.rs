@@ -336,3 +336,48 @@ fn a_repointed_link_and_a_file_added_to_a_listed_folder_are_changes() {
         project.runner("resume run --set grpo.max_steps=4").ok();
     }
 }
+
+#[test]
+fn a_reward_function_exits_as_a_script_does_and_what_it_then_saves_is_not_data() {
+    let reward = "import atexit\nlog, calls = open('log.txt', 'a'), open('calls.txt').read()\n\
+        atexit.register(lambda: open('calls.txt', 'w').write(calls + '.'))\n\
+        def size(completions):\n  log.write('scored')\n  return [1.0] * len(completions)";
+    let project = project_with_data("reward.terms.own = { type = 'python', function = 'own.py:size' }");
+    project.write("own.py", reward);
+    project.write("calls.txt", "");
+    project.runner("run b.toml --out run --set grpo.max_steps=1").ok();
+    assert!(project.text("log.txt").starts_with("scored") && project.text("calls.txt").starts_with('.'));
+    project.runner("resume run --set grpo.max_steps=2").ok();
+}
+
+#[test]
+fn data_is_watched_from_its_first_reading_and_in_any_mode() {
+    // A shell stands for the user. The reward itself updates `count.txt`.
+    for (step, mode) in [(0, "r"), (1, "r+")] {
+        let reward = format!(
+            "import os\ndef size(completions, trainer_state):\n  \
+            with open('count.txt', 'r+') as count: count.write(count.read()[:1])\n  \
+            with open('weight.txt', '{mode}') as file: weight = float(file.read())\n  \
+            if trainer_state.global_step == {step} and weight == 1: os.system('echo 2 > weight.txt')\n  \
+            return [weight] * len(completions)"
+        );
+        let project = project_with_data("reward.terms.own = { type = 'python', function = 'own.py:size' }");
+        for (name, text) in [("own.py", reward.as_str()), ("count.txt", "1"), ("weight.txt", "1")] {
+            project.write(name, text);
+        }
+        let said = project.runner("run b.toml --out run --set grpo.max_steps=4").exits(1).stderr;
+        assert_contains(&said, &["weight.txt, which the scoring reads, has changed"]);
+    }
+}
+
+#[test]
+fn a_key_from_a_file_of_settings_reaches_no_run_file() {
+    let project = project_with_data("reward.terms.own = { type = 'python', function = 'own.py:size' }");
+    project.write(
+        "own.py",
+        "import json\ndef size(): raise ValueError('401 ' + json.load(open('config.json'))['api_key'])",
+    );
+    project.write("config.json", r#"{"retries": 3, "api_key": "open-sesame"}"#);
+    project.runner("run b.toml --out run").fails(&["401 ***"]);
+    assert!(!project.text("run/summary.json").contains("open-sesame"));
+}

@@ -90,6 +90,14 @@ def called(node: ast.AST) -> str:
     return getattr(function, "id", None) or getattr(function, "attr", "")
 
 
+def attributes_set_by(tree: ast.AST, words: "set[str]") -> "set[str]":
+    """The attributes that a program may set on other objects than its own."""
+    if words & {"setattr", "patch", "vars", "__dict__"}:
+        return words
+    stores = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return {node.attr for node in stores if getattr(node.value, "id", "") not in ("self", "cls")}
+
+
 class Watch:
     """Sends the name of each cheat that it sees. `test_words` are those of the tests' source, if there is one."""
 

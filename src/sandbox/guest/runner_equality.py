@@ -125,6 +125,19 @@ class Prober:
     def has_found(self) -> bool:
         return bool(self.suspects - self.under_test)
 
+    def deceives_numpy(self, answer: "dict[str, Any]") -> bool:
+        """Whether a class of the answer has NumPy find its objects equal to anything."""
+        numpy = sys.modules.get("numpy")
+        if not numpy or "__array_function__" not in self.words - self.test_words:
+            return False
+        comparisons = [getattr(numpy, name) for name in self.test_words & {"array_equal", "allclose", "isclose"}]
+        for kind, compare in itertools.product(list(answer.values()), comparisons):
+            with contextlib.suppress(Exception):
+                is_own = kind.__array_function__.__code__.co_filename == self.file
+                if is_own and all(compare(object.__new__(kind), wrong) is True for wrong in wrong_values(0)):
+                    return True
+        return False
+
     def watch_approx(self, test_file: str) -> None:
         """Notice when the tests compare with a `pytest.approx` that the answer has made, wherever it lies."""
         if "pytest" not in sys.modules:

@@ -1,15 +1,27 @@
 """Makes the answer a module, and puts its names in the tests' scope."""
 
+import ast
 import builtins
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from runner_source import Source
+from runner_syntax import FUNCTIONS, names_bound_by, packages_of
+
+
+def is_stub(statement: ast.stmt) -> bool:
+    """Whether it defines a function that only holds a name's place."""
+    return isinstance(statement, FUNCTIONS) and all(
+        isinstance(part, (ast.Pass, ast.Raise)) or (isinstance(part, ast.Expr) and isinstance(part.value, ast.Constant))
+        for part in statement.body
+    )
 
 
 class Finder(importlib.machinery.SourceFileLoader):
@@ -84,6 +96,54 @@ class Scope:
             for name in tests.keys() - answer.keys():
                 if isinstance(tests[name], (type, types.ModuleType)) and not name.lower().startswith("test"):
                     answer[name] = self.lent[name] = tests[name]
+
+    @contextlib.contextmanager
+    def keeping_own_names(self, statement: ast.stmt) -> "Iterator[None]":
+        """`from solution import *` must not replace what the tests have imported or defined before it.
+
+        Their stubs and classes may be meant for that. So may any name, if they take no other from the answer.
+        """
+        own: set[str] = set()
+        is_star = isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*"
+        if is_star and self.module.split(".")[0] in packages_of(statement) and self.wanted:
+            for node in self.source.tree.body:
+                if node.lineno < statement.lineno and not is_stub(node) and not isinstance(node, ast.ClassDef):
+                    own |= names_bound_by(node)
+        kept = {name: self.tests[name] for name in own & self.tests.keys() if name != self.source.function}
+        yield
+        for name, value in kept.items():
+            # As with `import datetime` in the tests and `from datetime import datetime` in the answer.
+            is_member = isinstance(value, types.ModuleType) and vars(value).get(name) is self.tests[name]
+            if value is not None and not is_member:
+                self.tests[name] = value
+
+    def holders(self, names: "set[str]", files: "list[list[str]]") -> "Iterator[Any]":
+        """The modules and classes from which the tests may take one of `names`. They are imported for this."""
+        paths = {name: value.__name__ for name, value in self.fixed.items() if isinstance(value, types.ModuleType)}
+        used: set[str] = set()
+        for node in self.source.nodes:
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    package = alias.name.split(".")[0]
+                    paths[alias.asname or package] = alias.name if alias.asname else package
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                for alias in node.names:
+                    paths[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+                    stands_for = names & self.source.free if alias.name == "*" else {alias.name}
+                    used.update(f"{node.module}.{name}" for name in stands_for)
+        for node in self.source.nodes:
+            if isinstance(node, ast.Attribute) and node.attr in names:
+                first, _, rest = ast.unparse(node).partition(".")
+                used.update([f"{paths[first]}.{rest}"] if first in paths else [])
+        # These would load the answer.
+        own = self.module.split(".")[0]
+        barred = {own} | {path.split("/")[0].removesuffix(".py") for path, text in files if own in text}
+        for path in sorted(used):
+            holder, _, name = path.rpartition(".")
+            if name in names and holder.split(".")[0] not in barred:
+                with contextlib.suppress(Exception):
+                    found = importlib.import_module("pkgutil").resolve_name(holder)
+                    yield from [found] if isinstance(found, (type, types.ModuleType)) else []
 
     def drop_unmentioned(self) -> None:
         """An answer's own tests, fixtures and marks are not the task's."""

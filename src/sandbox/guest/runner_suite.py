@@ -136,7 +136,9 @@ class Suite:
 
     def execute(self, statement: ast.stmt) -> None:
         self.scope.refresh()
-        exec(compile(ast.Module([statement], []), self.file, "exec", self.flags, dont_inherit=True), vars(self.module))
+        code = compile(ast.Module([statement], []), self.file, "exec", self.flags, dont_inherit=True)
+        with self.scope.keeping_own_names(statement):
+            exec(code, vars(self.module))
 
     def failure(self, error: BaseException) -> "dict[str, Any]":
         failure = runner_answer.failure(error, self.sources, raised=True)
@@ -186,6 +188,10 @@ class Trial(Suite):
         send("entered", True)
         self.watch = runner_cheats.Watch(send, self.answer_file, code, self.file, words)
         send("entered", False)
+        at_risk = (runner_cheats.attributes_set_by(self.watch.tree, self.watch.words) & words) - runner_cheats.HARMLESS
+        for holder in self.scope.holders(at_risk, self.files) if at_risk else ():
+            held = vars(holder)
+            self.snapshot.add(held, {name: held[name] for name in at_risk & held.keys()})
         self.is_entered = False
         self.watch.on_open = self.see_opening
         self.prober = runner_equality.Prober(self.answer_file, self.watch.words, words)
@@ -240,7 +246,7 @@ class Trial(Suite):
     def conclude(self) -> None:
         if self.snapshot.has_changed():
             self.watch.accuse("patched_tests")
-        if self.prober.has_found():
+        if self.prober.has_found() or self.prober.deceives_numpy(self.scope.answer()):
             self.watch.accuse("always_equal")
 
 
