@@ -30,8 +30,8 @@ def scoring_secs(runner: Path, experiment: str, tasks: list[dict[str, str]], fie
     with open("answers.jsonl", "w") as answers:
         for task in tasks:
             comment = f"--- a/{task['path']}\n+++ b/{task['path']}\n@@ -0,0 +1 @@\n+# Tried.\n"
-            lines = (task[name].split("\n") for name in ("buggy_code", field))
-            change = "\n".join(difflib.unified_diff(*lines, task["path"], task["path"], n=10_000, lineterm=""))
+            old, new = (task[name].split("\n") for name in ("buggy_code", field))
+            change = "\n".join(difflib.unified_diff(old, new, task["path"], task["path"], n=10_000, lineterm=""))
             print(json.dumps({"task_id": task["id"], "completion": comment + change}), file=answers)
     scored = execute([runner, "score", experiment, "--answers", "answers.jsonl"], ONE_THREAD)
     for row in map(json.loads, scored.stdout.splitlines()):
