@@ -141,7 +141,7 @@ impl Wanted {
         let code = trimmed(if is_markup { &block.body } else { tags::unwrapped(&block.body) });
         let may_join = asked.run_as != RunAs::Part && !code.starts_with([' ', '\t']) && !code.contains("__future__");
         let chosen = index_of(block).filter(|_| may_join && !outlines.is_empty());
-        let needed = Vec::from_iter(chosen.into_iter().flat_map(|chosen| needed_by(chosen, &outlines)));
+        let needed = Vec::from_iter(chosen.into_iter().flat_map(|chosen| needed_by(chosen, &outlines, asked)));
         let first = needed.first().map_or(block, |index| &blocks[*index]);
         let code = String::from_iter(needed.iter().map(|index| trimmed(&blocks[*index].body) + "\n")) + &code;
         let before = blocks.iter().rfind(|other| other.place.end <= first.place.start);
@@ -209,7 +209,8 @@ mod tests {
         let right = "def add(a, b):\n    return a + b";
         let buggy = "def add(a, b):\n    return a - b";
         let block = |code: &str| format!("\n```python\n{code}\n```\n");
-        let asked = Asked { shown: buggy.into(), names: ["add".into()].into(), run_as: RunAs::Module };
+        let asked =
+            Asked { shown: buggy.into(), names: ["add".into()].into(), run_as: RunAs::Module, ..Asked::default() };
         let (fix, draft) = (block(right), block("def add(a, b): return 0"));
         for text in [
             format!("The bug:{}Fixed:{fix}Use:{}", block("return a - b"), block("print(add(1, 2))")),

@@ -37,6 +37,8 @@ pub struct Asked {
     pub shown: String,
     /// The functions and classes that the task wants.
     pub names: Names,
+    /// Those that its tests call.
+    pub called: Names,
     pub run_as: RunAs,
 }
 
@@ -49,17 +51,22 @@ impl Asked {
         let is_called = function.is_some()
             || text(&"starter_code").is_some_and(|code| code.contains("def "))
             || text(&"input_output").is_some_and(|cases| cases.contains("\"fn_name\""));
+        let fields = TEST_FIELDS.iter().filter_map(|name| task.fields.get_attr(name).ok());
+        let tests = String::from_iter(fields.map(|tests| format!("{tests}\n")));
+        let called = &found(&CALL, &tests) - &definitions(&tests);
         let names = match function {
             Some(function) => words(&function).take(1).collect(),
             None => {
-                let fields = TEST_FIELDS.iter().filter_map(|name| task.fields.get_attr(name).ok());
-                let tests = String::from_iter(fields.map(|tests| format!("{tests}\n")));
-                let called = &found(&CALL, &tests) - &definitions(&tests);
                 let is_wanted = |name: &String| name != "main" && !name.to_lowercase().starts_with("test");
-                called.into_iter().chain(definitions(&shown)).filter(is_wanted).collect()
+                called.iter().cloned().chain(definitions(&shown)).filter(is_wanted).collect()
             }
         };
-        Self { shown, names, run_as: if is_called && run_as == RunAs::Program { RunAs::Module } else { run_as } }
+        Self {
+            shown,
+            names,
+            called,
+            run_as: if is_called && run_as == RunAs::Program { RunAs::Module } else { run_as },
+        }
     }
 }
 
@@ -183,9 +190,10 @@ fn is_elided(code: &str) -> bool {
     code.lines().any(|line| ["...", "…"].contains(&line.trim()))
 }
 
-/// The blocks that define what the chosen one uses, in their order. Of two that define a name, the nearer counts.
-pub fn needed_by(chosen: usize, outlines: &[Outline]) -> BTreeSet<usize> {
-    let (mut free, mut provided) = (outlines[chosen].free.clone(), outlines[chosen].provided.clone());
+/// The blocks that define what the chosen one or the tests use, in their order. Of two that define a name, the nearer counts.
+pub fn needed_by(chosen: usize, outlines: &[Outline], asked: &Asked) -> BTreeSet<usize> {
+    let mut free = &outlines[chosen].free | &asked.called;
+    let mut provided = outlines[chosen].provided.clone();
     let mut needed = BTreeSet::new();
     loop {
         let helps = |index: &usize| {
@@ -208,7 +216,7 @@ mod tests {
 
     fn chosen(language: &str, run_as: RunAs, blocks: &[&str]) -> String {
         let text = Vec::from_iter(blocks.iter().map(|code| fenced(language, code))).join("\nThen:\n");
-        let asked = Asked { names: ["f".into()].into(), run_as, ..Asked::default() };
+        let asked = Asked { names: ["f".into()].into(), called: ["Tree".into()].into(), run_as, ..Asked::default() };
         Wanted::new(Some(language), WhichBlock::First).code_beside(&text, &asked).0
     }
 
@@ -242,6 +250,8 @@ mod tests {
     #[test]
     fn earlier_blocks_supply_the_names_that_the_answer_lacks() {
         let blocks = ["ZERO = 0", "def plus(a, b):\n    return a + b + ZERO", "def f(a, b):\n    return plus(a, b)"];
+        assert_eq!(chosen("python", RunAs::Module, &blocks), blocks.join("\n"));
+        let blocks = ["class Tree:\n    size = 1", "def f(tree):\n    return tree.size"];
         assert_eq!(chosen("python", RunAs::Module, &blocks), blocks.join("\n"));
         assert_eq!(chosen("python", RunAs::Module, &["ZERO = a - b", "def f(): return ZERO"]), "def f(): return ZERO");
     }
