@@ -238,7 +238,7 @@ fn a_push_replaces_an_earlier_model_and_a_new_run_does_not_unasked() {
     let (project, hub) = (Project::new(), Hub::start());
     project.extend(
         "export.push = 'me/fixer'\nenv = { type = 'command', command = 'echo {} # 10.1.2.3 KEY-12345' }\n\
-         reward.terms.size.when = \"'KEY-12345' not in answer.text\"\nsandbox.timeout_secs = 1",
+         reward.terms.size.when = \"'KEY-12345' not in answer.text\"",
     );
     hub.runner(&project, "run b.toml --out run").ok();
     hub.runner(&project, "resume run --set grpo.max_steps=4").ok();
