@@ -298,8 +298,9 @@ impl Run<'_> {
                 Some(Unusable::Broken(format!("{place} fails whatever the answer is: {}", failure.message)));
             return Ok(false);
         }
-        // An earlier process may have used up the time.
-        let is_answers = *is_entered || *was_entered && ending == Ending::TimedOut;
+        // An earlier process may have used up the time. The tests' own files are allowed for, and the answer's may be seen
+        // before the reply that says it has begun.
+        let is_answers = *is_entered || *was_entered && ending == Ending::TimedOut || ending == Ending::OutOfDisk;
         if !is_rehearsal && !is_answers {
             return Err(sandbox.set_up_failed(shift, &failure));
         }
