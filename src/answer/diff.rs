@@ -39,6 +39,30 @@ pub fn edits(text: &str) -> Option<Result<Vec<Edit>, String>> {
     (!edits.is_empty()).then_some(Ok(edits))
 }
 
+/// The block with the `@@` lines that it lacks, if it is a diff otherwise and has a line to find its place by.
+pub fn with_hunk_headers(block: &fences::Block) -> Option<String> {
+    let is_heading = |line: &str| line.starts_with("--- ") || line.starts_with("+++ ");
+    let lines = Vec::from_iter(block.body.lines().filter(|line| !line.is_empty() && !is_heading(line)));
+    let has = |mark: char| lines.iter().any(|line| line.starts_with(mark));
+    let is_marked = lines.iter().all(|line| line.starts_with([' ', '-', '+']));
+    let is_diff = if block.is_in("diff") { has('-') || has('+') && has(' ') } else { has('-') && has('+') };
+    if !is_marked || !is_diff {
+        return None;
+    }
+    let mut diff = String::new();
+    let mut is_in_hunk = false;
+    for line in block.body.lines() {
+        if is_heading(line) {
+            is_in_hunk = false;
+        } else if !is_in_hunk && !line.is_empty() {
+            diff += "@@\n";
+            is_in_hunk = true;
+        }
+        diff += &format!("{line}\n");
+    }
+    Some(diff)
+}
+
 fn find(text: &str, which: WhichBlock) -> Option<String> {
     let blocks = fences::blocks(text);
     let tagged = fences::pick(&blocks, which, |block| block.is_in("diff"));

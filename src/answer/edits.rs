@@ -12,9 +12,16 @@ use crate::config::WhichBlock;
 /// Of the names before a block, so many may be its file's.
 const MOST_NAMES: usize = 8;
 
+static DEFINES: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?m)^[ \t]*(?:(?:async )?def |class \w+[(:\[])|^_?[A-Z][A-Z_\d]+(?::[^=\n]+)? = ")
+        .expect("a valid pattern")
+});
+
 pub fn parse(text: &str, which: WhichBlock) -> Answer {
     let found = match blocks(text) {
-        Ok(edits) if edits.is_empty() => diff::edits(text).unwrap_or_else(|| Ok(code(text, which))),
+        Ok(edits) if edits.is_empty() => {
+            diff::edits(text).or_else(|| sketched_diff(text)).unwrap_or_else(|| Ok(code(text, which)))
+        }
         found => found,
     };
     let (edits, error) = found.map_or_else(|error| (Vec::new(), error), |edits| (edits, String::new()));
@@ -34,12 +41,30 @@ fn name_on(line: &str) -> Option<String> {
     NAME.captures(line).and_then(|found| found.get(1).or(found.get(2))).map(|name| name.as_str().to_owned())
 }
 
+/// The one Python file that a sentence speaks of.
+fn name_in(sentence: &str) -> Option<String> {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\w./-]+\.py\b").expect("a valid pattern"));
+    match Vec::from_iter(NAME.find_iter(sentence))[..] {
+        [name] => Some(name.as_str().to_owned()),
+        _ => None,
+    }
+}
+
+/// Diffs that lack their `@@` lines. Beside whole definitions, they only show what has changed.
+fn sketched_diff(text: &str) -> Option<Result<Vec<Edit>, String>> {
+    let mut diffs = String::new();
+    for block in fences::blocks(text) {
+        match diff::with_hunk_headers(&block) {
+            Some(diff) => diffs += &format!("{diff}```\n"),
+            None if DEFINES.is_match(&block.body) => return None,
+            None => {}
+        }
+    }
+    diff::edits(&diffs)
+}
+
 /// An edit for each file that the blocks of Python are for.
 fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
-    static DEFINES: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(?m)^[ \t]*(?:(?:async )?def |class \w+[(:\[])|^_?[A-Z][A-Z_\d]+(?::[^=\n]+)? = ")
-            .expect("a valid pattern")
-    });
     let (wanted, _) = Wanted::new(None, which).code_in(text);
     let mut blocks = fences::blocks(text);
     blocks.retain(|block| block.is_in("python") || DEFINES.is_match(&block.body));
@@ -49,6 +74,7 @@ fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
     if DEFINES.is_match(&wanted) && !blocks.iter().any(|block| is_wanted(&fences::trimmed(&block.body))) {
         return vec![Edit::Code { name: wanted.lines().next().and_then(name_on), blocks: vec![wanted] }];
     }
+    blocks.retain(|block| diff::with_hunk_headers(block).is_none());
     // Of two versions the later counts, and one that is cut off counts least.
     if matches!(which, WhichBlock::First) {
         blocks.reverse();
@@ -56,8 +82,9 @@ fn code(text: &str, which: WhichBlock) -> Vec<Edit> {
     blocks.sort_by_key(|block| (block.is_closed, is_wanted(&fences::trimmed(&block.body))));
     let mut files = indexmap::IndexMap::<_, Vec<String>>::new();
     for block in blocks {
-        let lines = [block.body.lines().next(), text[..block.place.start].trim_end().lines().next_back()];
-        let name = lines.into_iter().flatten().find_map(name_on);
+        let first_line = block.body.lines().next().unwrap_or_default();
+        let line_before = text[..block.place.start].trim_end().lines().next_back().unwrap_or_default();
+        let name = name_on(first_line).or_else(|| name_on(line_before)).or_else(|| name_in(line_before));
         files.entry(name).or_default().push(block.body);
     }
     files.retain(|_, blocks| blocks.iter().any(|block| DEFINES.is_match(block)));
@@ -123,6 +150,17 @@ mod tests {
             _ => panic!("it is code"),
         });
         assert_eq!(Vec::from_iter(found), [(None, 2), (Some("a.py".into()), 1)]);
+    }
+
+    #[test]
+    fn a_diff_needs_no_hunk_header_unless_whole_code_is_there_too() {
+        for (tag, heading) in [("diff", ""), ("diff", "--- a/f.py\n+++ b/f.py\n"), ("python", "")] {
+            let answer = |header: &str| format!("So:\n```{tag}\n{heading}{header} def f():\n-    x\n+    y\n```\n");
+            assert_eq!(parse(&answer("")).edits().unwrap(), parse(&answer("@@\n")).edits().unwrap());
+            let both = answer("") + "In `p/f.py`, write `f` so.\n```python\ndef f():\n    y\n```";
+            let [Edit::Code { name, blocks }] = &parse(&both).edits().unwrap()[..] else { panic!("{both}") };
+            assert_eq!((name.as_deref(), blocks.len()), (Some("p/f.py"), 1));
+        }
     }
 
     #[test]

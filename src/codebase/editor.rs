@@ -7,7 +7,8 @@ use regex::Regex;
 
 use super::checks::{Helpers, changes_examples, supports_tests};
 use super::edit::{Edit, Splice, after_docstring, matches, spliced};
-use super::merge::{defines, joined, merged, remainder, subjects};
+use super::merge::{joined, merged};
+use super::names::{home, home_of_nested, remainder, subjects};
 use super::outline::{function, owner_and_name};
 use super::patch::{Action, FilePatch};
 use super::rewrite::is_same_code;
@@ -293,11 +294,15 @@ impl Draft<'_> {
             }
         }
         for subject in subjects(code) {
-            let homes = self
-                .sources()
-                .into_iter()
-                .filter(|(_, text)| subjects(&rest).contains(&subject) && defines(text, subject));
-            let [(path, text)] = Vec::from_iter(homes)[..] else { continue };
+            if !subjects(&rest).contains(&subject) {
+                continue;
+            }
+            let sources = self.sources();
+            let mut found = home(&sources, &rest, subject);
+            if found.is_none() && subjects(code).len() == 1 {
+                found = home_of_nested(&sources, subject).filter(|_| !is_placed);
+            }
+            let Some((path, text)) = found else { continue };
             let Some(new) = merged(text, &rest, None) else { continue };
             let path = path.to_owned();
             rest = remainder(&rest, &new);

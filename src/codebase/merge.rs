@@ -8,28 +8,9 @@ use regex::Regex;
 
 use super::edit::{Splice, spliced};
 use super::indent::{moved, step_of};
+use super::names::{bound, defines, is_import, nested, subjects, takes_self, with_clauses};
 use super::outline::{Definition, Statement, definitions, outline, owner_and_name, unnumbered, words};
 use super::rewrite::{is_same_code, rewritten, role};
-
-const OPENERS: [&str; 9] = ["def", "async", "class", "if", "try", "with", "for", "while", "match"];
-
-/// The names that a line assigns to or imports.
-fn bound(line: &str) -> Vec<&str> {
-    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-        [r"(?s)^(?:from\s+\S+\s+)?import\s(.*)", r"^(\w+(?: *, *\w+)*) *(?::[^=\n]+)?=[^=]|^for ([\w, ()]+) in "]
-            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
-    });
-    if let Some(names) = PATTERNS[0].captures(line).and_then(|found| found.get(1)) {
-        let items = names.as_str().lines().flat_map(|line| line.split('#').next().unwrap_or_default().split(','));
-        return items.filter_map(|item| words(item.rsplit(" as ").next()?).next()).collect();
-    }
-    let targets = PATTERNS[1].captures(line).and_then(|found| found.get(1).or(found.get(2)));
-    targets.map_or_else(Vec::new, |targets| words(targets.as_str()).collect())
-}
-
-fn is_import(line: &str) -> bool {
-    line.starts_with("import ") || line.starts_with("from ")
-}
 
 /// The words of a statement, less the arguments and the variables of its functions.
 fn free_words<'a>(statement: &Statement, code: &'a str) -> HashSet<&'a str> {
@@ -44,32 +25,12 @@ fn free_words<'a>(statement: &Statement, code: &'a str) -> HashSet<&'a str> {
     free
 }
 
-/// The statements of a block, each with its `else`, `except` and `finally` as more of its body. A sentence that ends with a
-/// colon gives way to what is under it.
-fn with_clauses(block: Vec<Statement>, code: &str) -> Vec<Statement> {
-    let mut whole = Vec::<Statement>::new();
-    for statement in block {
-        let first = words(statement.line(code)).next().unwrap_or_default();
-        match whole.last_mut().filter(|_| ["else", "elif", "except", "finally"].contains(&first)) {
-            Some(last) => last.body.push(statement),
-            None if statement.body.is_empty() || OPENERS.contains(&first) => whole.push(statement),
-            None => whole.extend(with_clauses(statement.body, code)),
-        }
-    }
-    whole
-}
-
 /// Such as `...` in place of a body that the answer does not repeat.
 fn is_stub(statement: &Statement, code: &str) -> bool {
     let on_its_line = code[statement.colon.unwrap_or(statement.head.end)..statement.head.end].trim();
     let lines = statement.body.iter().filter(|inner| !inner.is_string(code)).map(|inner| inner.line(code));
     let mut lines = lines.chain([on_its_line]);
     lines.all(|line| ["", "...", "pass"].contains(&line.split('#').next().unwrap_or_default().trim()))
-}
-
-fn takes_self(statement: &Statement, code: &str) -> bool {
-    let arguments = statement.line(code).split_once('(').map_or("", |(_, rest)| rest);
-    words(arguments).next().is_some_and(|first| ["self", "cls"].contains(&first))
 }
 
 struct Merge<'a> {
@@ -129,28 +90,6 @@ pub fn joined(blocks: &[String], focus: Option<&str>) -> String {
     spliced(&code, examples.map(|one| (one.range(), String::new())).collect())
 }
 
-/// The names of the code's top-level functions and classes, or if it has none, of its variables.
-pub fn subjects(code: &str) -> Vec<&str> {
-    let top = with_clauses(outline(code), code);
-    let defined = Vec::from_iter(top.iter().filter_map(|one| one.function_name(code).or(one.class_name(code))));
-    if defined.is_empty() { top.iter().flat_map(|one| bound(one.line(code))).collect() } else { defined }
-}
-
-pub fn defines(text: &str, name: &str) -> bool {
-    let assigns = |one: &Statement| !is_import(one.line(text)) && bound(one.line(text)).contains(&name);
-    text.contains(name)
-        && (definitions(text).iter().any(|one| owner_and_name(&one.name).1 == name)
-            || outline(text).iter().any(assigns))
-}
-
-/// The code, less its functions and classes that the text has too.
-pub fn remainder(code: &str, text: &str) -> String {
-    let is_known =
-        |one: &Statement| one.function_name(code).or(one.class_name(code)).is_some_and(|name| defines(text, name));
-    let known = with_clauses(outline(code), code).into_iter().filter(is_known);
-    spliced(code, known.map(|one| (one.range(), String::new())).collect())
-}
-
 impl<'a> Merge<'a> {
     fn class(&self, name: &str) -> Option<&Definition> {
         self.known.iter().find(|one| one.is_class && one.name == name)
@@ -182,9 +121,37 @@ impl<'a> Merge<'a> {
         }
     }
 
+    /// The inner function that the name stands for: the only such in the task's function, or else in the file. Beside a
+    /// version of anything else in the file, the name is a new helper's.
+    fn nested_version(&self, name: &str) -> Option<Statement> {
+        if subjects(self.code).iter().any(|subject| defines(self.text, subject)) {
+            return None;
+        }
+        let found = nested(&self.known, self.text, name);
+        let in_focus = Vec::from_iter(found.iter().filter(|(outer, _)| Some(&*outer.name) == self.focus).copied());
+        match (&in_focus[..], &found[..]) {
+            ([(_, only)], _) | (_, [(_, only)]) => Some((*only).clone()),
+            _ => None,
+        }
+    }
+
+    fn replace_function(&mut self, old: &Statement, statement: &Statement) {
+        let new = rewritten(old, self.text, statement, self.code);
+        self.is_related = true;
+        self.used.extend(free_words(statement, self.code));
+        // An answer may quote the bug before or after its repair.
+        if !is_same_code(&new, &self.text[old.range()]) {
+            self.replaced.insert(old.head.start, (old.range(), new));
+        }
+    }
+
     /// Returns whether the statement is a function or a class that has its place in the file.
     fn take_definition(&mut self, statement: &Statement) -> bool {
         if let Some(name) = statement.function_name(self.code) {
+            if let Some(old) = self.nested_version(name) {
+                self.replace_function(&old, statement);
+                return true;
+            }
             return self.meaning(statement, name).map(|name| self.take_function(statement, &name)).is_some();
         }
         let Some(name) = statement.class_name(self.code) else { return false };
@@ -248,13 +215,7 @@ impl<'a> Merge<'a> {
             Some(one) if is_stub(statement, self.code) && !is_focus(one) => {}
             Some(one) => {
                 let old = one.statement.clone();
-                let new = rewritten(&old, self.text, statement, self.code);
-                self.is_related = true;
-                self.used.extend(free_words(statement, self.code));
-                // An answer may quote the bug before or after its repair.
-                if !is_same_code(&new, &self.text[old.range()]) {
-                    self.replaced.insert(old.head.start, (old.range(), new));
-                }
+                self.replace_function(&old, statement);
             }
             None if own_role == "overload" || is_stub(statement, self.code) => {}
             None => self.add_member(statement, owner_and_name(name).0, last),
@@ -390,6 +351,15 @@ mod tests {
             assert_eq!(changes(&answer).unwrap(), ["-\t\tself.kept = value", "+\t\tself.kept = 2"], "{answer}");
         }
         assert_eq!((changes(bug), changes("def new(): return 1")), (Some(vec![]), None));
+    }
+
+    #[test]
+    fn an_inner_function_is_replaced_where_it_is_unless_it_comes_as_a_helper() {
+        let text = "def outer():\n    def inner(self):\n        return 1\n    return inner\n";
+        let inner = "def inner(self):\n    return 2\n";
+        assert_eq!(merged(text, inner, None).unwrap(), text.replace('1', "2"));
+        let both = format!("{inner}\n\ndef outer():\n    return inner\n");
+        assert_eq!(merged(text, &both, Some("outer")).unwrap(), both);
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod indent;
 mod layout;
 mod left_out;
 mod merge;
+mod names;
 pub mod outline;
 pub mod patch;
 mod rewrite;
