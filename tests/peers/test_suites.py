@@ -44,6 +44,7 @@ def test_pool():
     with multiprocessing.Pool(2) as pool:
         assert pool.map(sums.times3, [1, 2]) == [3, 6]
 def test_signal():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt):
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(1)
