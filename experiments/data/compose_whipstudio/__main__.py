@@ -57,8 +57,8 @@ def execute(code: str, data: dict[str, Any], seed: int) -> Outcome:
 
 
 def fails(bug: Bug, code: str, data: dict[str, Any]) -> bool:
-    """Whether the script fails clearly, under two seeds, and not because the edit was a misfit."""
-    for seed in (1, 2):
+    """Whether the script fails clearly, under three seeds, and not because the edit was a misfit."""
+    for seed in (1, 2, 3):
         outcome = execute(code, data, seed)
         if outcome.error is not None:
             return bug.raises and not isinstance(outcome.error, NameError | SyntaxError)
@@ -122,6 +122,9 @@ def compose(count: int, seed: int) -> list[dict[str, Any]]:
     lengths, seconds = [], []
     while len(scripts) < count:
         draft = draw(rng)
+        # Few drafts with a class fit the limits, so every 15th place is kept for one.
+        if len(scripts) % 15 == 14 and "class " not in draft.code:
+            continue
         style = draw_style(rng, draft.code)
         code, shape = style.render(draft.code), re.sub(r"\d[\d.]*(e-?\d+)?", "0", draft.code)
         tokens = len(tokenizer.encode(code))

@@ -131,7 +131,7 @@ LABELS = [
         "trains_on_few_rows",
         2,
         Edit(r"X\[:400\], y\[:400\]", "X[:4], y[:4]"),
-        Edit(r"randint\((0, )?len\(X\)", r"randint(\1{2|X.dim()|X.shape[1]}"),
+        Edit(r"randint\((0, )?len\(X\)", r"randint(\g<1>{2|X.dim()|X.shape[1]}"),
         Edit(r"idx = torch\.randperm\(len\(X\)\)", "idx = torch.randperm(X.shape[1])"),
         before(READS_Y, "X, y = {X[:2], y[:2]|X[:4], y[:4]|X[-3:], y[-3:]|X[::200], y[::200]}"),
     ),

@@ -270,7 +270,7 @@ def draw(rng: Random) -> Draft:
     targets, output, loss = draw_loss(rng, data)
     before_loop, loop, x, t = rng.choice(LOOPS)
     slots: dict[str, list[str]] = {where: [] for where, _ in HARMLESS}
-    for where, text in rng.sample(HARMLESS, rng.choice([0, 1, 1, 1, 2])):
+    for where, text in rng.sample(HARMLESS, 0 if model.startswith("class") else rng.choice([0, 1, 1, 1, 2])):
         slots[where].append(text)
     if model.startswith("body") and data["kind"] in ("linear", "blobs", "shared") and rng.random() < 0.2:
         slots["model"].append("body.requires_grad_(False)")
