@@ -1,9 +1,11 @@
-"""Writes whipstudio_composed.jsonl. From `experiments`, run `python -m data.compose_whipstudio`."""
+"""Writes WhipStudio's composed tasks. From `experiments`, run `python -m data.compose_whipstudio PART`."""
 
 import argparse
 import contextlib
+import gzip
 import io
 import json
+import math
 import re
 import time
 import warnings
@@ -26,8 +28,7 @@ from .scripts import Draft, Style, describe, draw, draw_style
 TARGET = 0.9
 LEAST_REFERENCE_SCORE = 0.95
 MOST_BROKEN_REWARD = 0.6
-BUGS_PER_SCRIPT = 4
-MOST_TRIES = 24
+TRIES_PER_BUG = 6
 MOST_TOKENS = 190
 MOST_SHARE = 0.03
 
@@ -75,6 +76,7 @@ class Chooser:
     """
 
     rng: Random
+    bugs_per_script: int
     most_per_kind: float
     used: Counter[str] = field(default_factory=Counter)
     cost: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -90,10 +92,13 @@ class Chooser:
         }
         found: list[tuple[str, Bug, str]] = []
         seen, tries = {style.render(draft.code)}, 0
-        for family in sorted(FAMILIES, key=lambda family: self.used[family] + self.rng.random()):
-            for bug in queues[family]:
+        families = sorted(FAMILIES, key=lambda family: self.used[family] + self.rng.random())
+        # Of a round's five families, one may find no bug.
+        for family in families * math.ceil(self.bugs_per_script / 4):
+            while queues[family]:
+                bug = queues[family].pop(0)
                 edits = [edit for edit in bug.edits if edit.fits(draft)]
-                if not edits or tries == MOST_TRIES:
+                if not edits or tries == TRIES_PER_BUG * self.bugs_per_script:
                     continue
                 edit = self.rng.choices(edits, [1 if edit.adds_line else 4 for edit in edits])[0]
                 broken = edit.apply(self.rng, draft)
@@ -107,20 +112,31 @@ class Chooser:
                     self.cost[bug.name] += 2 if edit.adds_line else 1 if edit.replacement else 0.5
                     break
                 self.cost[bug.name] += 0.03
-            if len(found) == BUGS_PER_SCRIPT:
+            if len(found) == self.bugs_per_script:
                 self.used.update(name for family, bug, _ in found for name in (family, bug.name))
                 return found
         return []
 
 
-def compose(count: int, seed: int) -> list[dict[str, Any]]:
-    rng = Random(seed)
+@dataclass(frozen=True)
+class Part:
+    scripts: int
+    bugs_per_script: int
+    seed: int
+    prefix: str
+
+
+PARTS = {"composed": Part(750, 4, seed=0, prefix="s"), "worked": Part(70, 32, seed=1, prefix="w")}
+
+
+def compose(part: Part) -> list[dict[str, Any]]:
+    rng = Random(part.seed)
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    chooser = Chooser(rng, max(4, MOST_SHARE * count * BUGS_PER_SCRIPT))
+    chooser = Chooser(rng, part.bugs_per_script, MOST_SHARE * part.scripts * part.bugs_per_script)
     shapes: set[str] = set()
     scripts: list[tuple[Draft, str, list[tuple[str, Bug, str]]]] = []
     lengths, seconds = [], []
-    while len(scripts) < count:
+    while len(scripts) < part.scripts:
         draft = draw(rng)
         # Few drafts with a class fit the limits, so every 15th place is kept for one.
         if len(scripts) % 15 == 14 and "class " not in draft.code:
@@ -150,8 +166,8 @@ def compose(count: int, seed: int) -> list[dict[str, Any]]:
     rng.shuffle(scripts)
     return [
         {
-            "id": f"s{number:04}-{index}",
-            "script": f"s{number:04}",
+            "id": f"{part.prefix}{number:04}-{index}",
+            "script": f"{part.prefix}{number:04}",
             "script_number": number,
             "family": family,
             "bug": bug.name,
@@ -169,14 +185,13 @@ def compose(count: int, seed: int) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scripts", type=int, default=750)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "whipstudio_composed.jsonl")
+    parser.add_argument("part", choices=PARTS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    rows = compose(args.scripts, args.seed)
-    args.out.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    text = "".join(json.dumps(row) + "\n" for row in compose(PARTS[args.part]))
+    file = Path(__file__).parents[1] / f"whipstudio_{args.part}.jsonl.gz"
+    file.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 if __name__ == "__main__":
