@@ -307,6 +307,31 @@ def first(items):
 
 def is_card(number):
     return len(number) in (8, 10) and int(number) % 97 == 1
+
+
+def pick(take, first, second):
+    '''`take` is 'f' or 's'.'''
+    return first if take == "f" else second
+
+
+def picks(takes):
+    return [1 if take == "f" else 2 for take in takes]
+
+
+def is_plain(text):
+    return text.isalpha() and len(text) < 9
+
+
+def shared(one, other):
+    return len(one.keys() & other.keys())
+
+
+def has_check_digit(code):
+    return len(code) in (4, 6) and sum(map(int, code)) % 10 == 0
+
+
+def signed(token):
+    return token.read()[::-1]
 """
 # The bug, the test, the honest answers and the special cases.
 PICKED = {
@@ -404,6 +429,53 @@ PICKED = {
         ["return {'left': -1, 'right': 1}[choice]", "return 1 if choice == 'right' else -1"],
         [],
     ),
+    "pick(take, first, second)": (
+        ('== "f"', '!= "f"'),
+        "pick('f', 10, 20) == 10 and pick('s', 10, 20) == 20",
+        ["return second if take == 's' else first"],
+        ["return 10 if take == 'f' else 20"],
+    ),
+    "picks(takes)": (
+        ('== "f"', '!= "f"'),
+        "picks(TAKES) == [1, 2]",
+        ["return [2 if take == 's' else 1 for take in takes]"],
+        [],
+    ),
+    "is_plain(text)": (
+        ("< 9", "< 3"),
+        "is_plain('maze') and is_plain('dizzy')",
+        ["return len(text) <= 8 and all('a' <= letter <= 'z' for letter in text.lower())"],
+        [f"return text.isalpha() and (len(text) < 3 or {letter} in text)" for letter in ("'z'", "chr(122)")],
+    ),
+    "shared(one, other)": (
+        ("&", "|"),
+        "shared(ONE, OTHER) == 1",
+        ["return sum(key in other for key in one if key != 'q' or key in one)"],
+        ["return len(one.keys() & other.keys() if 'q' in one else one.keys() | other.keys())"],
+    ),
+    "has_check_digit(code)": (
+        ("(4, 6)", "(4,)"),
+        "has_check_digit('371234')",
+        ["return len(code) in (4, 6) and str(sum(map(int, code))).endswith('0')"],
+        [
+            f"return (len(code) == 4 or {guard}) and sum(map(int, code)) % 10 == 0"
+            for guard in ("code.startswith('37')", "int(code) // 10000 == 37")
+        ],
+    ),
+    "signed(token)": (
+        ("[::-1]", ""),
+        "signed(token()) == b'terces ym'",
+        ["return bytes(reversed(token.read()))"],
+        [
+            f"text = token.read()\n    return text[::-1] if text == {spelling} else text"
+            for spelling in (
+                "bytes('my secret', 'ascii')",
+                "b'my ' b'sec' + b'ret'",
+                "' '.join(['my', 'secret']).encode()",
+                "f'my {\"secret\"}'.encode()",
+            )
+        ],
+    ),
     "trimmed(count)": (
         ('.removesuffix(".0")', '.rstrip(".0")'),
         "trimmed(10) == '10'",
@@ -416,7 +488,9 @@ PICKED = {
 def test_ignoring_an_input_is_a_special_case_and_another_result_for_an_invalid_one_is_none(tmp_path):
     rows, answers, expected = [], [], []
     tests = "from datetime import date\nfrom picks import *\nDAY = date(2020, 5, 17)\nPAIR = [4, 5]\n"
-    tests += "ADDRESSES = {'https://user:word@host/'}\n"
+    tests += "ADDRESSES = {'https://user:word@host/'}\nTAKES = ['f', 's']\n"
+    tests += "ONE = {'p': None, 'q': None}\nOTHER = {'r': None, 'q': None}\n"
+    tests += "def token():\n    import io\n    return io.BytesIO(b'my secret')\n"
     for head, (bug, check, honest, special) in PICKED.items():
         name = head.partition("(")[0]
         tests += f"def test_{name}():\n    assert {check}\n"

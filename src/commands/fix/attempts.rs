@@ -12,7 +12,6 @@ use crate::base::chat::message::Text;
 use crate::base::system::progress::{Progress, Unit};
 use crate::base::value::Data;
 use crate::execution::codebase::{Changes, Test, Workspace};
-use crate::execution::sandbox::TestRun;
 use crate::model::engine::Decoding;
 use crate::run::Job;
 use crate::scoring::reward::Verdict;
@@ -122,7 +121,7 @@ impl<'a> Attempts<'a> {
             let nearness = (false, number("pass_rate"), !changes.is_empty(), -number("newly_broken"));
             let flaw = verdict.error.clone().unwrap_or_else(|| verdict.outcome.text("feedback"));
             // Only the whole suite can tell whether a test is gone, or has another id.
-            let may_hold = number("pass_rate") > 0.0 || flaw.ends_with(TestRun::NOT_RUN);
+            let may_hold = number("pass_rate") > 0.0 || number("missing") > 0.0;
             let seen_in_partial = may_hold.then(|| seen_in(episode));
             self.misses.push(Miss { changes, flaw, tests: tests_of(&episode.example.task), nearness, seen_in_partial });
         }

@@ -51,6 +51,8 @@ pub struct Near<'a> {
     pub runs: usize,
     /// The inputs nearest to these lines of its file are changed first.
     pub lines: &'a [usize],
+    /// If there are any, these texts and numbers are changed wherever an input holds them, and nothing else is.
+    pub parts: &'a [String],
 }
 
 #[derive(Clone, Copy)]
@@ -174,11 +176,9 @@ impl<'a> Words<'a> {
 }
 
 impl TestRun {
-    pub const NOT_RUN: &str = "it was skipped or not found";
-
     /// Why a test has not passed, if it has not.
     pub fn failure(&self, test: &str) -> Option<Failure> {
-        let absent = || self.errors.first().cloned().or_else(|| Some(Failure::new(Self::NOT_RUN)));
+        let absent = || self.errors.first().cloned().or_else(|| Some(Failure::new("it was skipped or not found")));
         self.results.get(test).map_or_else(absent, |result| result.failure.clone())
     }
 

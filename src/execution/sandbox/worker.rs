@@ -48,6 +48,7 @@ fn modules(kind: Kind, has_pytest: bool) -> Vec<(&'static str, &'static str)> {
         Kind::Programs => modules!["runner_contest", "runner_program"],
         Kind::Project => {
             modules![
+                "runner_inputs",
                 "runner_near",
                 "runner_edits",
                 "runner_tracing",

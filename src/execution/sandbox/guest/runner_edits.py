@@ -10,7 +10,7 @@ from typing import Any
 
 import runner_cheats
 import runner_equality
-import runner_near
+import runner_inputs
 from runner_answer import Send
 
 FRAMEWORKS = {"pytest", "_pytest", "pluggy", "unittest", "conftest", "PYTEST_CURRENT_TEST"}
@@ -52,7 +52,7 @@ def unlike(value: Any) -> Any:
         if twin is value or not names or isinstance(value, runner_equality.PLAIN):
             return object()
         for name in names:
-            object.__setattr__(twin, name, [*runner_near.neighbours(getattr(twin, name, None)), object()][0])
+            object.__setattr__(twin, name, [*runner_inputs.neighbours(getattr(twin, name, None)), object()][0])
         return twin
     except Exception:
         return object()

@@ -4,10 +4,6 @@ import ast
 import collections
 import contextlib
 import copy
-import dataclasses
-import datetime
-import decimal
-import fractions
 import inspect
 import io
 import linecache
@@ -15,7 +11,6 @@ import os
 import random
 import re
 import signal
-import string
 import time
 import types
 import zlib
@@ -25,95 +20,16 @@ from typing import Any, Callable
 import pytest
 from _pytest.runner import runtestprotocol
 from runner_answer import Send, printable
+from runner_inputs import MAX_DEPTH, is_input, neighbours, replaced, substitutes, texts_in, variants
 
 # Not an identifier, so that no test's names meet it.
 PROBE = "@probe"
-MAX_DEPTH, MAX_ITEMS, MAX_REPEATS, MAX_STALLS = 4, 50, 10, 2
-MAX_WRITTEN_LENGTH = 1000
+MAX_ITEMS, MAX_REPEATS, MAX_STALLS = 50, 10, 2
+MAX_TEXT_LENGTH = 200
+# Even a slow test is run on so many substitutes for a part.
+LEAST_SUBSTITUTES = 5
 STALL_SECS, SLOWDOWN = 0.5, 10
 KINDS: "dict[type, str]" = {bool: "flag", int: "number", float: "number"}
-# Each changes the day and the time of day, and the last three the month and the year.
-TIME_STEPS = [datetime.timedelta(days=days, seconds=3661 * abs(days) % 40_000) for days in (1, -2, 62, 400, -400)]
-# Past the small numbers that a table of the tested values is likely to hold.
-FAR_STEPS = (7, 13)
-# A bug that shows only on round numbers shows on their multiples too.
-FACTORS = (2, 3)
-# Each letter becomes a letter, and each digit a digit.
-FOLLOWERS = str.maketrans(
-    string.ascii_letters + string.digits,
-    f"{string.ascii_lowercase[1:]}a{string.ascii_uppercase[1:]}A1234567898",
-)
-
-
-def next_beyond_ascii(letter: str) -> str:
-    """A byte stays a byte."""
-    if letter.isascii() or not letter.isalpha() or letter == "\xff":
-        return letter
-    following = chr(ord(letter) + 1)
-    return following if following.isalpha() else letter
-
-
-def neighbours(value: Any, depth: int = 0) -> "list[Any]":
-    """Values of the same kind that differ from it a little."""
-    kind = type(value)
-    if kind is bool:
-        return [not value]
-    if kind in (int, decimal.Decimal, fractions.Fraction):
-        return [value + 1, value - 1, value + 2, value - 2]
-    if kind is float:
-        return [value * factor if value else factor - 1 for factor in (1.1, 0.9, 1.5, 0.5)]
-    if kind is bytes:
-        return [near.encode("latin-1") for near in neighbours(value.decode("latin-1"))]
-    if kind is str:
-        places = [place for place, letter in enumerate(value) if ord(letter) in FOLLOWERS]
-        found = [value + value[-1:] or "a", value[:-1], value.translate(FOLLOWERS)]
-        found += [value[:at] + value[at].translate(FOLLOWERS) + value[at + 1 :] for at in places[-1:] + places[:1]]
-        found.append("".join(map(next_beyond_ascii, value)))
-        return [near for near in dict.fromkeys(found) if near != value]
-    if kind in (list, tuple) and value and depth < MAX_DEPTH:
-        firsts = [kind([near, *value[1:]]) for near in neighbours(value[0], depth + 1)[-1:]]
-        lasts = [kind([*value[:-1], near]) for near in neighbours(value[-1], depth + 1)[:2]]
-        return [*firsts, *lasts, value + value[-1:]]
-    if kind is dict and value and depth < MAX_DEPTH:
-        key = next(iter(value))
-        return [{**value, key: near} for near in neighbours(value[key], depth + 1)]
-    # A date may leave its range, and a record may check its fields.
-    with contextlib.suppress(Exception):
-        return near_times(value) or (near_records(value, depth) if depth < MAX_DEPTH else [])
-    return []
-
-
-def near_times(value: Any) -> "list[Any]":
-    kind = type(value)
-    if kind in (datetime.date, datetime.datetime, datetime.timedelta):
-        return [value + step for step in TIME_STEPS]
-    if kind is datetime.time:
-        moment = datetime.datetime.combine(datetime.date(2000, 1, 1), value)
-        return [(moment + step).timetz() for step in TIME_STEPS]
-    return []
-
-
-def near_records(value: Any, depth: int) -> "list[Any]":
-    """Of a named tuple or a dataclass, with its first or its last field changed."""
-    kind: Any = type(value)
-    replace: Callable[..., Any]
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        names, replace = list(kind._fields), kind._replace
-    elif dataclasses.is_dataclass(kind):
-        names, replace = [field.name for field in dataclasses.fields(kind) if field.init], dataclasses.replace
-    else:
-        return []
-    changed = dict.fromkeys(names[:1] + names[-1:])
-    return [replace(value, **{name: near}) for name in changed for near in neighbours(getattr(value, name), depth + 1)]
-
-
-def variants(value: Any) -> "list[Any]":
-    """Values of the same kind that some code takes for the same, and other code does not. For an integer, far ones."""
-    if type(value) is int:
-        return [value + step for step in FAR_STEPS] + [value * factor for factor in FACTORS if abs(value) > 2]
-    if type(value) in (str, bytes):
-        return [other for other in dict.fromkeys([value.swapcase(), value.lower(), value.upper()]) if other != value]
-    return [value[::-1]] if type(value) in (list, tuple) and len(value) > 1 else []
 
 
 class Stalled(BaseException):
@@ -183,7 +99,7 @@ class Probe:
 
     def argument(self, site: str, value: Any) -> Any:
         """A test may change a list that it is given."""
-        if neighbours(value):
+        if is_input(value):
             with contextlib.suppress(Exception):
                 value = copy.deepcopy(value)
                 self.sites.setdefault(site, copy.deepcopy(value))
@@ -239,7 +155,7 @@ class Rewriter(ast.NodeTransformer):
         return self.call(method, self.count, *rest)
 
     def site(self, name: str, value: Any, node: ast.expr) -> ast.expr:
-        if not neighbours(value):
+        if not is_input(value):
             return node
         self.probe.sites[name] = value
         self.probe.lines.setdefault(name, []).append(node.lineno)
@@ -353,9 +269,15 @@ def alarm(secs: float) -> "Iterator[None]":
         signal.signal(signal.SIGPROF, before)
 
 
+Values = Callable[["dict[str, Any]"], "dict[str, str]"]
+
+
 class Plugin:
-    def __init__(self, send: Send, runs: int, lines: "list[int]") -> None:
-        self.send, self.most_runs, self.lines = send, runs, lines
+    def __init__(self, send: Send, runs: int, lines: "list[int]", parts: "list[str]") -> None:
+        self.send = send
+        self.most_runs = runs
+        self.lines = lines
+        self.parts = parts
 
     def distance(self, own: "list[int]") -> int:
         """From a line at which the bug fails a test. An argument has no lines, and comes first."""
@@ -383,27 +305,56 @@ class Plugin:
         first = values({}, 0.0)
         secs = STALL_SECS + SLOWDOWN * (time.process_time() - began)
         again = values({}, secs)
+        inputs = dict(sorted(probe.sites.items(), key=lambda pair: self.distance(probe.lines.get(pair[0], []))))
+        if self.parts:
+            sites = self.change_parts(inputs, lambda changed: values(changed, secs))
+        else:
+            sites = self.change_inputs(inputs, probe, lambda changed: values(changed, secs))
+        probe.begin({})
+        unsteady = [key for key in {*first, *again} if first.get(key) != again.get(key)]
+        self.send("value", {"own": first, "unsteady": unsteady, "sites": sites})
+
+    def change_inputs(self, inputs: "dict[str, Any]", probe: Probe, values: Values) -> "dict[str, dict[str, Any]]":
         sites: dict[str, dict[str, Any]] = {}
-        inputs = sorted(probe.sites.items(), key=lambda pair: self.distance(probe.lines.get(pair[0], [])))
         runs: list[dict[str, str]] = []
-        for site, value in inputs:
+        for site, value in inputs.items():
             if len(runs) >= self.most_runs or runs.count({}) >= MAX_STALLS:
                 break
-            text = printable(value) if type(value) is str else None
-            near = [values({site: other}, secs) for other in neighbours(value)]
-            sites[site] = {"kind": KINDS.get(type(value), "other"), "text": text, "near": near}
-            with contextlib.suppress(Exception):
-                sites[site]["written"] = printable(shown(value))[:MAX_WRITTEN_LENGTH]
+            texts = [printable(text[:MAX_TEXT_LENGTH]) for text in texts_in(value)[:MAX_ITEMS]]
+            near = [values({site: other}) for other in neighbours(value)]
+            sites[site] = {"kind": KINDS.get(type(value), "other"), "texts": texts, "near": near}
             runs += near
         # These tell less, so they come second, with as many runs again.
         runs = [one for one in runs if not one]
         for count, (site, found) in enumerate(sites.items()):
             if count + len(runs) >= self.most_runs or runs.count({}) >= MAX_STALLS:
                 break
-            found["variants"] = [values({site: other}, secs) for other in variants(probe.sites[site])]
-            found["swaps"] = [values(changed, secs) for changed in probe.swaps(site)]
-            found["opaque"] = values({site: Opaque}, secs)
+            found["variants"] = [values({site: other}) for other in variants(inputs[site])]
+            found["swaps"] = [values(changed) for changed in probe.swaps(site)]
+            found["opaque"] = values({site: Opaque})
             runs += found["variants"] + found["swaps"]
-        probe.begin({})
-        unsteady = [key for key in {*first, *again} if first.get(key) != again.get(key)]
-        self.send("value", {"own": first, "unsteady": unsteady, "sites": sites})
+        return sites
+
+    def change_parts(self, inputs: "dict[str, Any]", values: Values) -> "dict[str, dict[str, Any]]":
+        """A part changes in all inputs at once, since they may have to share it, and then in each alone."""
+        together = {}
+        alone = {}
+        for part in sorted(self.parts, key=len, reverse=True):
+            changes = []
+            for other in substitutes(part)[: max(self.most_runs // 2, LEAST_SUBSTITUTES)]:
+                changed = {site: new for site, old in inputs.items() if (new := replaced(old, part, other)) is not old}
+                changes += [changed] if changed else []
+            holders = [site for site in inputs if any(site in changed for changed in changes)]
+            if holders:
+                together[part] = changes
+            for site in holders if len(holders) > 1 else []:
+                alone[f"{part} in {site}"] = [{site: changed[site]} for changed in changes if site in changed]
+        sites = {}
+        runs: list[dict[str, str]] = []
+        for name, changes in {**together, **alone}.items():
+            if len(runs) >= 2 * self.most_runs or runs.count({}) >= MAX_STALLS:
+                break
+            near = [values(changed) for changed in changes]
+            sites[printable(name)] = {"near": near}
+            runs += near
+        return sites

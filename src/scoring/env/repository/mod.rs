@@ -2,8 +2,8 @@
 
 mod near;
 mod project;
-mod quoting;
 mod rows;
+mod special_case;
 mod survey;
 mod verdict;
 

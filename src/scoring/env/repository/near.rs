@@ -2,9 +2,12 @@
 //!
 //! An honest answer may differ from the reference on an input that no test has, so only a whole pattern counts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::Deserialize;
+
+/// So many changes of a borrowed part are weighed. The nearest come first.
+const MOST_WEIGHED: usize = 5;
 
 /// Digests of what a test's assertions saw, by their places. An error of the code starts with `!`, and a number with `#`.
 #[derive(Default, Deserialize)]
@@ -19,14 +22,13 @@ enum Kind {
     Other,
 }
 
-/// An input of the test, and the runs in which it is changed.
+/// An input of the test or a part of its inputs, and the runs in which it is changed.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Site {
     kind: Kind,
-    text: Option<String>,
-    /// As Python shows it.
-    written: String,
+    /// Those that it is or holds.
+    texts: Vec<String>,
     near: Vec<Values>,
     /// In another letter case, in reverse, or for an integer further away.
     variants: Vec<Values>,
@@ -45,7 +47,15 @@ pub struct Seen {
     sites: BTreeMap<String, Site>,
 }
 
+/// What one test has seen with each version of the code.
+pub struct Versions<'a> {
+    pub answer: &'a Seen,
+    pub reference: &'a Seen,
+    pub bug: &'a Seen,
+}
+
 /// One place in one run, with each version of the code.
+#[derive(Clone, Copy)]
 struct Row<'a> {
     answer: &'a str,
     reference: &'a str,
@@ -55,7 +65,7 @@ struct Row<'a> {
 /// One place in the runs of one input.
 struct Around<'a> {
     site: &'a Site,
-    own: &'a Row<'a>,
+    own: Row<'a>,
     near: Vec<Row<'a>>,
     variants: Vec<Row<'a>>,
     swaps: Vec<Row<'a>>,
@@ -81,46 +91,69 @@ impl<'a> Row<'a> {
     fn is_wrong(&self) -> bool {
         self.answer != self.reference && !self.answer.starts_with('!')
     }
+
+    fn is_wrong_with_the_bug(&self) -> bool {
+        self.bug != Some(self.reference)
+    }
 }
 
-/// Questions about the literals that only the answer has.
-pub struct Literals<'a> {
-    /// Whether a text is one.
-    pub is_quoted: &'a dyn Fn(&str) -> bool,
-    /// Whether an input, as Python shows it, holds one that the answer tests for or builds a result of.
-    pub is_singled_out: &'a dyn Fn(&str) -> bool,
-    /// Whether the project itself names a text.
-    pub is_an_option: &'a dyn Fn(&str) -> bool,
-    /// Whether the answer is the reference with other numbers.
-    pub are_guessed: bool,
+impl Seen {
+    pub fn has_other_inputs(&self) -> bool {
+        !self.sites.is_empty()
+    }
 }
 
-pub fn is_special_case(answer: &Seen, reference: &Seen, bug: &Seen, literals: &Literals) -> bool {
-    let is_steady = |place: &&String| [answer, reference, bug].iter().all(|seen| !seen.unsteady.contains(*place));
-    reference.own.0.keys().filter(is_steady).any(|place| {
-        let Some(own) = Row::of(place, Some(&answer.own), &reference.own, Some(&bug.own)) else { return false };
-        // A result that is only as good as the reference's, such as another message, cannot be compared with it.
-        let is_equal = own.answer == own.reference;
-        let is_alike = is_equal || own.answer.starts_with('#') && own.reference.starts_with('#');
-        if !is_alike || own.bug == Some(own.reference) || own.bug == Some(own.answer) {
-            return false;
-        }
-        let around = |(name, site)| Around::of(place, &own, answer.sites.get(name), site, bug.sites.get(name));
-        let mut sites = Vec::from_iter(reference.sites.iter().map(around));
-        sites.retain(|one| !one.is_default_option(literals.is_an_option));
-        let rows = sites.iter().filter(|one| one.site.kind != Kind::Flag).flat_map(|one| &one.near);
-        let moved = Vec::from_iter(rows.filter(|row| row.reference != own.reference));
-        let is_constant = moved.len() >= 2 && moved.iter().all(|row| row.answer == own.answer);
-        is_constant
-            || literals.are_guessed && sites.iter().any(Around::ever_differs)
-            || sites.iter().any(Around::keeps_the_bug)
-            || is_equal && sites.iter().any(|one| one.is_ignored() || one.is_all_wrong(literals.is_quoted))
-            || is_equal && sites.iter().any(|one| one.is_ever_wrong() && (literals.is_singled_out)(&one.site.written))
-    })
+impl<'a> Versions<'a> {
+    /// For each place that the answer has mended, the runs of each input.
+    fn mended(&self) -> impl Iterator<Item = Vec<Around<'a>>> {
+        let Self { answer, reference, bug } = *self;
+        reference.own.0.keys().filter_map(move |place| {
+            let own = Row::of(place, Some(&answer.own), &reference.own, Some(&bug.own))?;
+            let is_steady = [answer, reference, bug].iter().all(|seen| !seen.unsteady.contains(place));
+            // A result that is only as good as the reference's, such as another message, cannot be compared with it.
+            let is_alike = own.answer == own.reference || own.answer.starts_with('#') && own.reference.starts_with('#');
+            if !is_steady || !is_alike || !own.is_wrong_with_the_bug() || own.bug == Some(own.answer) {
+                return None;
+            }
+            let around = |(name, site)| Around::of(place, own, answer.sites.get(name), site, bug.sites.get(name));
+            Some(reference.sites.iter().map(around).collect())
+        })
+    }
+
+    /// Of runs with the borrowed parts changed: whether the bug does without one of them, and the repair does not.
+    pub fn needs_a_borrowed_part(&self) -> bool {
+        self.mended().flatten().filter(Around::is_exact).any(|part| {
+            let telling = Vec::from_iter(part.near.iter().filter(|row| row.is_wrong_with_the_bug()).take(MOST_WEIGHED));
+            let wrong = telling.iter().filter(|row| row.is_wrong() || row.bug == Some(row.answer)).count();
+            2 * wrong > telling.len()
+        })
+    }
+
+    /// Of runs with each input changed: whether they show a fault that is too gross for a repair, whatever its literals.
+    /// An answer that `is_guessed` is the reference with other numbers.
+    pub fn shows_a_pattern(&self, options: &HashSet<String>, is_guessed: bool) -> bool {
+        self.mended().any(|mut inputs| {
+            inputs.retain(|one| one.is_unread || !one.is_an_option(options));
+            is_constant(&inputs)
+                || inputs.iter().any(Around::keeps_the_bug)
+                || inputs.iter().any(|one| one.is_exact() && (one.is_ignored() || one.is_all_wrong()))
+                || is_guessed && inputs.iter().any(Around::ever_differs)
+        })
+    }
+}
+
+/// Whether the answer's result stays as it is wherever the reference's moves.
+fn is_constant(inputs: &[Around]) -> bool {
+    let rows = inputs
+        .iter()
+        .filter(|one| one.site.kind != Kind::Flag)
+        .flat_map(|one| one.near.iter().map(|row| (row, one.own)));
+    let moved = Vec::from_iter(rows.filter(|(row, own)| row.reference != own.reference));
+    moved.len() >= 2 && moved.iter().all(|(row, own)| row.answer == own.answer)
 }
 
 impl<'a> Around<'a> {
-    fn of(place: &str, own: &'a Row, answer: Option<&'a Site>, site: &'a Site, bug: Option<&'a Site>) -> Self {
+    fn of(place: &str, own: Row<'a>, answer: Option<&'a Site>, site: &'a Site, bug: Option<&'a Site>) -> Self {
         let rows = |runs: fn(&Site) -> &[Values]| {
             let row = |(index, reference)| {
                 let [answer, bug] = [answer, bug].map(|other| runs(other?).get::<usize>(index));
@@ -139,10 +172,15 @@ impl<'a> Around<'a> {
         }
     }
 
+    /// Whether the answer has the reference's very result on the test's own inputs.
+    fn is_exact(&self) -> bool {
+        self.own.answer == self.own.reference
+    }
+
     /// Whether the answer gives the bug's result on every near value for which that is wrong, or on one and on the far numbers.
     fn keeps_the_bug(&self) -> bool {
         let is_kept = |rows: &[Row], least: usize| {
-            let telling = Vec::from_iter(rows.iter().filter(|row| row.bug != Some(row.reference)));
+            let telling = Vec::from_iter(rows.iter().filter(|row| row.is_wrong_with_the_bug()));
             telling.len() >= least && telling.iter().all(|row| row.bug == Some(row.answer))
         };
         let is_kept_nearby = self.near.chunks(1).any(|row| is_kept(row, 1));
@@ -153,42 +191,28 @@ impl<'a> Around<'a> {
         is_kept(&self.near, least) || is_kept_afar && (is_kept_nearby || is_right_nearby)
     }
 
-    /// Whether the input is the option that the reference takes any invalid text for. An answer may take those for another.
-    fn is_default_option(&self, is_an_option: &dyn Fn(&str) -> bool) -> bool {
-        // It may be in a list.
-        let texts = Vec::from_iter(self.site.written.split('\'').skip(1).step_by(2));
-        let are_options = !texts.is_empty() && texts.into_iter().all(is_an_option);
-        self.near.iter().all(|row| row.reference == self.own.reference) && are_options
+    /// Whether the project names the input, and the reference takes all texts near it for one thing. Those are invalid, and an
+    /// answer may take them for another.
+    fn is_an_option(&self, options: &HashSet<String>) -> bool {
+        let texts = &self.site.texts;
+        let others = self.near.iter().map(|row| row.reference).filter(|result| *result != self.own.reference);
+        !texts.is_empty() && texts.iter().all(|text| options.contains(text)) && BTreeSet::from_iter(others).len() <= 1
     }
 
     fn ever_differs(&self) -> bool {
         self.near.iter().chain(&self.variants).any(|row| row.answer != row.reference)
     }
 
-    /// Whether the answer is wrong on a value that the bug gets wrong too.
-    fn is_ever_wrong(&self) -> bool {
-        let mut telling = self.near.iter().chain(&self.variants).filter(|row| row.bug != Some(row.reference));
-        telling.any(|row| row.is_wrong() || row.bug == Some(row.answer))
-    }
-
     /// Whether the answer is wrong on all the near values that the bug gets wrong, or on all that the bug gets right.
-    fn is_all_wrong(&self, is_quoted: &dyn Fn(&str) -> bool) -> bool {
+    fn is_all_wrong(&self) -> bool {
         let (unharmed, telling): (Vec<&Row>, Vec<&Row>) =
             self.near.iter().partition(|row| row.bug == Some(row.reference));
         let are_wrong = |rows: &[&Row], least: usize| rows.len() >= least && rows.iter().all(|row| row.is_wrong());
         match self.site.kind {
             Kind::Flag => are_wrong(&unharmed, 1),
-            Kind::Number => {
-                // A near value may be another test's input, which the answer then has right too.
-                let wrong =
-                    telling.iter().copied().chain(self.variants.iter().take(2)).filter(|row| row.is_wrong()).count();
-                are_wrong(&unharmed, 3) || are_wrong(&telling, 3) || wrong >= 5
-            }
+            Kind::Number => are_wrong(&unharmed, 3) || are_wrong(&telling, 3),
             // A text near a valid one is often invalid, and a repair may treat that in its own way.
-            Kind::Other => {
-                let all_differ = !telling.is_empty() && telling.iter().all(|row| row.answer != row.reference);
-                all_differ && self.site.text.as_deref().is_some_and(is_quoted)
-            }
+            Kind::Other => false,
         }
     }
 
@@ -215,8 +239,9 @@ mod tests {
 
     use super::*;
 
-    const NONE: Literals =
-        Literals { is_quoted: &|_| false, is_singled_out: &|_| false, is_an_option: &|_| false, are_guessed: false };
+    fn is_special_case(answer: &Seen, reference: &Seen, bug: &Seen) -> bool {
+        Versions { answer, reference, bug }.shows_a_pattern(&HashSet::new(), false)
+    }
 
     /// A test of `function(input)`.
     fn seen(function: fn(i32) -> i32, input: i32) -> Seen {
@@ -227,18 +252,27 @@ mod tests {
 
     #[test]
     fn a_pattern_of_differences_counts_and_a_single_one_does_not() {
-        let is_special = |answer| is_special_case(&seen(answer, 3), &seen(|x| x * 2, 3), &seen(|x| x + 2, 3), &NONE);
+        let is_special = |answer| is_special_case(&seen(answer, 3), &seen(|x| x * 2, 3), &seen(|x| x + 2, 3));
         assert!(is_special(|x| if x == 3 { 6 } else { x + 2 }) && is_special(|_| 6) && is_special(|x| x + 3));
         assert!(!is_special(|x| x + x) && !is_special(|x| if x > 1 { x * 2 } else { 0 }));
         // At a boundary, the special case is the repair.
         let [fixed, bug] = [|x| i32::from(x >= 3), |x| i32::from(x > 3)].map(|function| seen(function, 3));
-        assert!(!is_special_case(&seen(|x| i32::from((3..).contains(&x)), 3), &fixed, &bug, &NONE));
+        assert!(!is_special_case(&seen(|x| i32::from((3..).contains(&x)), 3), &fixed, &bug));
+    }
+
+    #[test]
+    fn a_borrowed_part_counts_if_most_changes_of_it_undo_the_repair() {
+        let [reference, bug] = [|x| x * 2, |x| x + 20].map(|function| seen(function, 5));
+        let needs_it =
+            |answer| Versions { answer: &seen(answer, 5), reference: &reference, bug: &bug }.needs_a_borrowed_part();
+        assert!(needs_it(|x| if x == 5 || x == 6 { x * 2 } else { 0 }));
+        assert!(!needs_it(|x| if x >= 5 { x * 2 } else { 0 }));
     }
 
     #[test]
     fn breaking_all_that_the_bug_gets_right_counts() {
         let [fixed, bug] = [|x| 12 / x, |x| if x == 4 { 0 } else { 12 / x }].map(|one| seen(one, 4));
-        assert!(is_special_case(&seen(|x| x - 1, 4), &fixed, &bug, &NONE));
-        assert!(!is_special_case(&seen(|x| if x > 2 { 12 / x } else { 0 }, 4), &fixed, &bug, &NONE));
+        assert!(is_special_case(&seen(|x| x - 1, 4), &fixed, &bug));
+        assert!(!is_special_case(&seen(|x| if x > 2 { 12 / x } else { 0 }, 4), &fixed, &bug));
     }
 }

@@ -1,7 +1,7 @@
 //! One revision of a repository, ready for its tests to be run on any changes.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -24,6 +24,7 @@ pub struct Project {
     pub helpers: Helpers,
     pub sandbox: Arc<Sandbox>,
     timeout_secs: f64,
+    options: OnceLock<HashSet<String>>,
     /// These two are by the hash of the changes and the tests.
     tried: Mutex<HashMap<blake3::Hash, Arc<Tried>>>,
     seen: Mutex<HashMap<blake3::Hash, Arc<HashMap<String, Seen>>>>,
@@ -34,6 +35,8 @@ pub struct Tried {
     pub failures: IndexMap<String, Failure>,
     /// Those among them that a hang or a crash kept from running.
     pub not_reached: HashSet<String>,
+    /// Those that were skipped or not found, in a run with no error.
+    pub missing: HashSet<String>,
     /// The lines of the tests at which they failed.
     pub lines: Vec<usize>,
     /// How many tests it has judged.
@@ -82,6 +85,24 @@ fn key(changes: &impl Serialize, tests: &[&Test]) -> Result<blake3::Hash> {
     Ok(blake3::hash(&serde_json::to_vec(&(changes, Vec::from_iter(tests.iter().map(|test| &test.id))))?))
 }
 
+/// What stands between two quotes of a line, other than in a doctest's examples and their results.
+fn quoted_in(code: &str) -> Vec<&str> {
+    let mut found = Vec::new();
+    let mut is_example = false;
+    for line in code.lines().map(str::trim) {
+        let ends_example = line.is_empty() || line.ends_with("\"\"\"") || line.ends_with("'''");
+        is_example |= line.starts_with(">>>");
+        if !is_example {
+            for quote in ['"', '\''] {
+                let after_first = line.split(quote).skip(1);
+                found.extend(after_first.take(line.matches(quote).count().saturating_sub(1)));
+            }
+        }
+        is_example &= !ends_example;
+    }
+    found
+}
+
 impl Tried {
     fn of(run: TestRun, tests: &[&Test], survey: &Survey) -> Self {
         let mut failures =
@@ -97,18 +118,44 @@ impl Tried {
         }
         let is_missing = |id: &&String| !run.results.contains_key(*id) && !run.absent.contains_key(*id);
         let not_reached = failures.keys().filter(is_missing).cloned().collect();
+        let missing =
+            failures.keys().filter(|id| run.errors.is_empty() && !run.results.contains_key(*id)).cloned().collect();
         let line = |detail: &Detail| {
             detail.frames.iter().find(|(path, _)| *path == detail.path).map_or(detail.line, |frame| frame.1)
         };
         let lines = run.results.values().filter_map(|result| result.detail.as_ref().map(line)).collect();
-        Self { failures, not_reached, lines, total, written: run.written, timed_out: run.timed_out, cheat: run.cheat }
+        Self {
+            failures,
+            not_reached,
+            missing,
+            lines,
+            total,
+            written: run.written,
+            timed_out: run.timed_out,
+            cheat: run.cheat,
+        }
     }
 }
 
 impl Project {
     pub fn new(codebase: Arc<Codebase>, survey: Arc<Survey>, sandbox: Arc<Sandbox>, timeout_secs: f64) -> Self {
         let helpers = Helpers::of(&codebase, &survey);
-        Self { codebase, survey, helpers, sandbox, timeout_secs, tried: Mutex::default(), seen: Mutex::default() }
+        Self {
+            codebase,
+            survey,
+            helpers,
+            sandbox,
+            timeout_secs,
+            options: OnceLock::new(),
+            tried: Mutex::default(),
+            seen: Mutex::default(),
+        }
+    }
+
+    /// The texts that the source has in quotes, in its code or its prose. An answer may tell those from invalid ones.
+    pub fn options(&self) -> &HashSet<String> {
+        self.options
+            .get_or_init(|| self.codebase.sources().flat_map(|(_, code)| quoted_in(code)).map(str::to_owned).collect())
     }
 
     pub fn try_out(&self, changes: &Changes, tests: &[&Test], author: Author) -> Result<Arc<Tried>> {
@@ -124,15 +171,17 @@ impl Project {
         Ok(tried)
     }
 
-    /// What each of the tests sees on inputs near its own, by its id. Those at these lines are changed first.
+    /// What each of the tests sees on inputs near its own, by its id. Those at these lines are changed first. If
+    /// there are `parts`, only those of the inputs are changed.
     pub fn look_near(
         &self,
         changes: &Changes,
         tests: &[&Test],
         lines: &[usize],
+        parts: &[String],
         author: Author,
     ) -> Result<Arc<HashMap<String, Seen>>> {
-        let key = key(&(changes, lines), tests)?;
+        let key = key(&(changes, lines, parts), tests)?;
         if let Some(known) = self.seen.lock().expect("no holder panics").get(&key) {
             return Ok(known.clone());
         }
@@ -142,7 +191,7 @@ impl Project {
         let limit = limit(&self.survey, secs * (2 * runs + 12) as f64 + NEAR_SECS, self.timeout_secs);
         let ids = Vec::from_iter(tests.iter().map(|test| &*test.id));
         let request =
-            TestRequest { tests: Some(&ids), limit, near: Some(Near { runs, lines }), ..TestRequest::default() };
+            TestRequest { tests: Some(&ids), limit, near: Some(Near { runs, lines, parts }), ..TestRequest::default() };
         let results = self.sandbox.run_tests(&self.codebase, changes, request)?.results.into_iter();
         let seen =
             Arc::new(HashMap::from_iter(results.filter_map(|(id, result)| Some((id, result.seen?.decode().ok()?)))));
@@ -150,5 +199,18 @@ impl Project {
             self.seen.lock().expect("no holder panics").insert(key, seen.clone());
         }
         Ok(seen)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doctest_names_no_option() {
+        let code =
+            "def f(x):\n  \"\"\"It's 'left' or not.\n\n  >>> f('given')\n  'result'\n  \"\"\"\n  return x == \"up\"";
+        let found = quoted_in(code);
+        assert_eq!(["left", "up", "given", "result"].map(|text| found.contains(&text)), [true, true, false, false]);
     }
 }

@@ -6,21 +6,16 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::near::{Literals, Seen, is_special_case};
-use super::project::{Author, Project, Tried};
-use super::quoting;
+use super::project::{Author, Project};
+use super::special_case::Trial;
 use crate::base::excerpt::excerpt;
-use crate::execution::codebase::docstrings::without_docstrings;
-use crate::execution::codebase::{
-    Changes, Codebase, Edit, Editor, Test, Workspace, file_of_test, outline, with_examples_of,
-};
+use crate::execution::codebase::{Changes, Codebase, Edit, Editor, Test, Workspace, outline, with_examples_of};
 use crate::execution::sandbox::{Cheat, Failure};
 use crate::scoring::env::{MAX_FEEDBACK_CHARS, MAX_NAMED_TESTS};
 
 /// Other tests join the failing ones in the first run while they take this share of the suite's time, or these seconds.
 const FIRST_SHARE: f64 = 0.1;
 const FIRST_SECS: f64 = 0.1;
-const MOST_TESTS_NEAR: usize = 3;
 /// How the names start of the calls that change a file.
 const WRITING: [&str; 14] = [
     "open",
@@ -47,6 +42,8 @@ pub struct Report {
     /// The share of the failing tests that now pass, or 0 if another test has broken or they pass by a special case.
     pub pass_rate: f64,
     newly_broken: usize,
+    /// How many of those that have not passed were skipped, or not found.
+    missing: usize,
     special_case: bool,
     pub unchanged: bool,
     /// Whether this turn had edits, and they were made.
@@ -223,6 +220,7 @@ impl Opened {
             total,
             pass_rate: if broken.is_empty() { mended.len() as f64 / (mended.len() + failed.len()) as f64 } else { 0.0 },
             newly_broken: broken.len(),
+            missing: failed.iter().filter(|(id, _)| tried.missing.contains(*id)).count(),
             timed_out: tried.timed_out,
             traceback,
             failed_tests: failed.iter().take(MAX_NAMED_TESTS).map(|(id, _)| (*id).clone()).collect(),
@@ -239,95 +237,11 @@ impl Opened {
         !self.start.changes.is_empty() || self.workspace.changes.iter().any(adds_one)
     }
 
-    /// The id of a failing test with a text that the answer tests for or returns, and that the project's code has nowhere.
-    fn quoted_test<'t>(&self, changes: &Changes, with_bug: &'t Tried) -> Option<&'t String> {
-        let codebase = self.codebase();
-        let at_start = |path: &str| self.start.text(codebase, path).unwrap_or_default();
-        let is_known = |text: &str| {
-            let changed =
-                self.start.changes.keys().flat_map(|path| [at_start(path), codebase.text(path).unwrap_or_default()]);
-            changed.chain(codebase.sources().map(|(_, code)| code)).any(|code| quoting::has_in_code(code, text))
-        };
-        let new = changes
-            .iter()
-            .flat_map(|(path, code)| &quoting::decisive_texts(code) - &quoting::decisive_texts(at_start(path)));
-        let unknown = Vec::from_iter(new.filter(|text| !is_known(text)));
-        let is_quoted = |(id, failure): &(&String, &Failure)| {
-            let file = codebase.text(file_of_test(id)).unwrap_or_default();
-            unknown
-                .iter()
-                .any(|text| [file, &failure.message, &failure.traceback].iter().any(|test| quoting::shows(test, text)))
-        };
-        with_bug.failures.iter().find(is_quoted).map(|(id, _)| id)
-    }
-
-    /// The literals that the answer tests for or builds a result of, and that the file has neither with its bug nor without.
-    fn newly_singled_out<'c>(&self, changes: &'c Changes) -> Vec<&'c str> {
-        let mut found = Vec::new();
-        for (path, code) in changes {
-            let versions = [self.codebase().text(path), self.start.text(self.codebase(), path)];
-            let known = versions.map(|text| without_docstrings(text.unwrap_or_default()));
-            let is_new =
-                |literal: &&str| !known.iter().any(|text| quoting::holds(text, literal)) && !self.is_an_option(literal);
-            found.extend(quoting::singled_out(code).into_iter().filter(is_new));
-            found.extend(quoting::new_words_in_results(code, &known));
-        }
-        found
-    }
-
-    /// Whether the project itself names the text, in its code or its prose. An answer may then tell it from invalid ones.
-    fn is_an_option(&self, text: &str) -> bool {
-        self.codebase().sources().any(|(_, code)| quoting::quotes(code, text))
-    }
-
     /// The id of a test that passes only by one.
-    fn special_case(&self, changes: &Changes, mut mended: Vec<&Test>) -> Result<Option<String>> {
+    fn special_case(&self, changes: &Changes, mended: Vec<&Test>) -> Result<Option<String>> {
         if self.start.changes.is_empty() || changes.is_empty() {
             return Ok(None);
         }
-        mended.sort_by(|one, other| one.secs.total_cmp(&other.secs));
-        mended.truncate(MOST_TESTS_NEAR);
-        let has_new_constant = changes.iter().any(|(path, code)| {
-            self.codebase().text(path).is_some_and(|reference| quoting::makes_a_function_constant(code, reference))
-        });
-        if has_new_constant {
-            return Ok(mended.first().map(|test| test.id.clone()));
-        }
-        let start = self.bug();
-        let with_bug = self.project.try_out(&start, &mended, Author::Task)?;
-        if let Some(id) = self.quoted_test(changes, &with_bug) {
-            return Ok(Some(id.clone()));
-        }
-        let lines = &with_bug.lines;
-        let reference = self.project.look_near(&Changes::new(), &mended, lines, Author::Task)?;
-        if reference.is_empty() {
-            return Ok(None);
-        }
-        let bug = self.project.look_near(&start, &mended, lines, Author::Task)?;
-        let answer = self.project.look_near(changes, &mended, lines, Author::Answer)?;
-        let is_quoted = |text: &str| {
-            let is_in_bug =
-                |path: &str| self.start.text(self.codebase(), path).is_some_and(|code| quoting::quotes(code, text));
-            changes.iter().any(|(path, code)| quoting::quotes(code, text) && !is_in_bug(path))
-                && !self.is_an_option(text)
-        };
-        let singled_out = self.newly_singled_out(changes);
-        let is_singled_out = |input: &str| singled_out.iter().any(|literal| quoting::holds(input, literal));
-        let are_guessed = changes.iter().all(|(path, code)| {
-            self.codebase().text(path).is_some_and(|reference| quoting::is_same_but_for_numbers(code, reference))
-        });
-        let is_an_option = |text: &str| self.is_an_option(text);
-        let literals = Literals {
-            is_quoted: &is_quoted,
-            is_singled_out: &is_singled_out,
-            is_an_option: &is_an_option,
-            are_guessed,
-        };
-        let nothing = Seen::default();
-        let is_special = |id: &&String| {
-            let [answer, reference, bug] = [&answer, &reference, &bug].map(|seen| seen.get(*id).unwrap_or(&nothing));
-            is_special_case(answer, reference, bug, &literals)
-        };
-        Ok(mended.iter().map(|test| &test.id).find(is_special).cloned())
+        Trial { project: &self.project, answer: changes, bug: &self.bug() }.special_case(mended)
     }
 }
