@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 
 import pytest
@@ -278,6 +279,57 @@ def test_a_repair_may_not_leave_a_file_open_where_warnings_are_errors(tmp_path):
     assert fix(tmp_path, "--apply")[0] == 1 and (project / CORE).read_text() == BUG
     write_model(tmp_path / "model", {"<ask>": [RIGHT], "<again>": ["No."]})
     assert fix(tmp_path)[0] == 0
+
+
+TIMEOUT_PLUGIN = """\
+import signal, pytest
+def pytest_addoption(parser):
+    parser.getgroup("timeout").addoption("--timeout", type=float)
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item):
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("Timeout"))
+    signal.setitimer(signal.ITIMER_REAL, item.config.getoption("timeout") or 0)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+
+def with_timeout_plugin(folder):
+    """The flag for a Python that has a small stand-in for pytest-timeout."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    [packages] = folder.glob("venv/lib/*/site-packages")
+    files = {
+        "paths.pth": sysconfig.get_path("purelib"),
+        "pytest_timeout.py": TIMEOUT_PLUGIN,
+        "pytest_timeout-1.dist-info/METADATA": "Name: pytest-timeout\nVersion: 1\n",
+        "pytest_timeout-1.dist-info/entry_points.txt": "[pytest11]\ntimeout = pytest_timeout\n",
+    }
+    write(packages, files)
+    return f"--set=sandbox.python={folder}/venv/bin/python"
+
+
+def test_a_test_must_keep_its_own_time_limit(tmp_path):
+    python = with_timeout_plugin(tmp_path)
+    files = {**FILES, "pytest.ini": "[pytest]\naddopts = --timeout 0.5\n"}
+    files["tests/test_more.py"] = "import time\ndef test():\n    time.sleep(0.7)\n"
+    project = prepare(
+        tmp_path, files, [block("    return x + 2", "    import time\n    time.sleep(0.7)\n    return x * 2")]
+    )
+    status, _, words = fix(tmp_path, python, "--test=test_more")
+    assert status == 1 and re.search("only by their limit.*test_more.py::test", words)
+    status, _, words = fix(tmp_path, python, "--skip=test_more", "--apply")
+    assert (status, (project / CORE).read_text()) == (1, BUG) and "time.sleep" in words
+    write_model(tmp_path / "model", {"<ask>": [RIGHT], "<again>": ["No."]})
+    status, _, words = fix(tmp_path, python, "--skip=test_more")
+    assert status == 0 and re.search("not asked about.*test_more.py::test", words)
+
+
+def test_the_options_of_plugins_that_are_not_installed_are_named(tmp_path):
+    settings = "[pytest]\naddopts = --timeout=9 --sw --absent=value -Z4 --strict-config\n"
+    prepare(tmp_path, {**FILES, CORE: BUG.replace("+", "*"), "pytest.ini": settings}, [RIGHT])
+    status, _, words = fix(tmp_path, with_timeout_plugin(tmp_path))
+    [warning] = [line for line in words.splitlines() if "no installed plugin" in line]
+    assert (status, re.findall("`(.*?)`", warning)) == (0, ["--absent", "-Z"])
 
 
 def test_a_session_that_the_projects_hook_fails_has_not_passed(tmp_path):

@@ -30,7 +30,8 @@ def folder(tmp_path_factory):
     write(project, FILES)
     git(project, "commit", "-am", "Double, do not add")
     before = state(project)
-    printed, _ = run(folder, "init", "--repo", NAME, "--max-tasks", "24")
+    printed, warnings = run(folder, "init", "--repo", NAME, "--max-tasks", "24")
+    assert "no installed plugin" in warnings and "`--cov`" in warnings
     assert state(project) == before
     assert "1 that are flaky" in printed and "1 that fail" in printed and "1 that are skipped" in printed
     return folder

@@ -595,6 +595,22 @@ def test_a_real_fix_is_held_out_and_its_own_patch_earns_all(history, tmp_path):
     assert "is valid" in run(tmp_path, "check", "p.toml")[0]
 
 
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_a_test_that_is_not_committed_hides_no_real_fix(tmp_path, is_staged):
+    code = "def double(x):\n    return x * 2\n\n\ndef negated(x):\n    return 0 - x\n"
+    tests = "from sums import *\n\n\ndef test_both():\n    assert (double(4), negated(3)) == (8, -3)\n"
+    project = write(tmp_path / "p", {"sums.py": code.replace("*", "+"), "test.py": ""})
+    git(project, "init")
+    commit(project, {})
+    fix = commit(project, {"sums.py": code, "test.py": tests}, "Fix double")
+    write(project, {"test_new.py": tests})
+    if is_staged:
+        git(project, "add", "test_new.py")
+    run(tmp_path, "init", "--repo", "p")
+    [task] = [task for task in lines((tmp_path / "p.tasks.jsonl").read_text()) if task["bug_type"] == "real_fix"]
+    assert (task["commit"], task["failing_tests"]) == (fix, ["test.py::test_both"])
+
+
 def test_swe_bench_rows_and_several_repositories_share_a_run(folder, history, tmp_path):
     other, base, fix = history
     row = {

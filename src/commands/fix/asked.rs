@@ -1,6 +1,6 @@
 //! The tests that `fix` is asked about, sorted by what it can do for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Search;
 use crate::base::error::{Refusal, quoted_list, refusal};
@@ -14,6 +14,8 @@ pub struct Asked<'a> {
     pub failing: Vec<&'a Test>,
     /// Those that fail, or are passed over, for the sandbox's.
     pub hindered: Vec<String>,
+    /// Those that fail only by their limit of `pytest-timeout`. It is asked about none of them.
+    pub overtime: BTreeSet<String>,
     pub passing: usize,
 }
 
@@ -35,7 +37,12 @@ impl Search<'_> {
 impl<'a> Asked<'a> {
     /// Warns of every test that will not be run or mended. It is an error if one that is asked about could fail whatever
     /// the repair.
-    pub fn new(survey: &'a Survey, search: &Search, progress: &Progress) -> Result<Self, Refusal> {
+    pub fn new(
+        survey: &'a Survey,
+        overtime: BTreeSet<String>,
+        search: &Search,
+        progress: &Progress,
+    ) -> Result<Self, Refusal> {
         let left_out = survey.left_out();
         let mut by_cause = BTreeMap::<Cause, Vec<&LeftOut>>::new();
         for test in &left_out {
@@ -70,6 +77,18 @@ impl<'a> Asked<'a> {
             return Err(refusal(problem).help("to mend the others, leave these out with --skip").outside());
         }
 
+        let late = Vec::from_iter(overtime.iter().filter(|id| search.asks_about(id)));
+        if !late.is_empty() {
+            let problem =
+                format!("`fix` cannot mend tests that fail only by their limit of pytest-timeout: {}", named(late));
+            return Err(refusal(problem).help("to mend the others, leave these out with --skip").outside());
+        }
+        if !overtime.is_empty() {
+            let ids = named(&overtime);
+            progress
+                .warn(&format!("`fix` was not asked about tests that fail by their limit of pytest-timeout: {ids}"));
+        }
+
         let asked = Vec::from_iter(left_out.iter().filter(|test| search.asks_about(&test.id)));
         for cause in [Cause::NotCollected, Cause::Flaky] {
             let tests = Vec::from_iter(asked.iter().filter(|test| test.cause == cause));
@@ -93,6 +112,7 @@ impl<'a> Asked<'a> {
             (false, _) => {}
         }
         Ok(Self {
+            overtime,
             passing: ran.iter().filter(|test| test.failure.is_none()).count(),
             failing: ran.into_iter().filter(|test| test.failure.is_some()).collect(),
             hindered: asked.into_iter().filter(|test| test.cause.is_ours()).map(|test| test.id.clone()).collect(),

@@ -71,8 +71,8 @@ impl<'a> Project<'a> {
         let slowest = survey.tests.iter().filter(|test| test.is_reliable()).map(|test| test.secs).fold(0.0, f64::max);
         let limit =
             TestLimit::Each(TestLimit::USUAL.max(Duration::from_secs_f64(self.timeout_secs + SLOWDOWN * slowest)));
-        let run =
-            self.sandbox.run_tests(codebase, changes, TestRequest { limit, seed: SEED, ..TestRequest::default() })?;
+        let request = TestRequest { limit, seed: SEED, has_own_limits: true, ..TestRequest::default() };
+        let run = self.sandbox.run_tests(codebase, changes, request)?;
         if let Some(cheat) = run.cheat {
             return Ok(Err(format!("it {}", cheat.deed())));
         }
@@ -92,7 +92,8 @@ impl<'a> Project<'a> {
         let doubtful =
             HashSet::<&str>::from_iter(survey.tests.iter().filter(|test| !test.is_reliable()).map(|test| &*test.id));
         let ran = run.results.keys().map(String::as_str).filter(|id| !doubtful.contains(id));
-        let mut due = survey.tests.iter().filter(|test| test.is_reliable()).map(|test| &*test.id).chain(ran);
+        let due = survey.tests.iter().filter(|test| test.is_reliable()).map(|test| &*test.id).chain(ran);
+        let mut due = due.filter(|id| !asked.overtime.contains(*id));
         if let Some((id, failure)) = due.find_map(|id| Some((id, failure(id)?))) {
             return Ok(Err(format!("it breaks {id}: {}", failure.message)));
         }

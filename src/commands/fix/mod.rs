@@ -65,7 +65,7 @@ pub fn fix(target: &Path, overrides: &Overrides, search: &Search, progress: &Pro
     let codebase = &*services.codebase()?;
     let sandbox = &*services.sandbox()?;
     let survey = &survey(codebase, sandbox, progress)?;
-    let asked = Asked::new(survey, search, progress)?;
+    let asked = Asked::new(survey, sandbox.past_their_limits(codebase, survey)?, search, progress)?;
     let failing = Vec::from_iter(asked.failing.iter().map(|test| test.id.as_str()));
     let passing = Vec::from_iter(survey.tests.iter().filter(|test| test.is_reliable()).map(|test| test.id.as_str()));
     if failing.is_empty() {

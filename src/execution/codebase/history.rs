@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Codebase, Files, MAX_BYTES, Survey, folder};
+use super::{Codebase, Files, MAX_BYTES, Survey, folder, is_test};
 
 /// A snapshot has a file here for each revision, by its commit, and for each content, by its hash.
 pub const STORE: &str = ".runner/revisions/";
@@ -99,6 +99,14 @@ pub fn revision(whole: &Codebase, commit: &str) -> Result<Option<Codebase>> {
     for entry in entries(folder, "HEAD").unwrap_or_default() {
         files.remove(&entry.path);
         extras.executable.remove(&entry.path);
+    }
+    // But a commit has only its own tests. A newer one could change what pytest collects, or fail to load.
+    let in_checkout = git(folder, &["ls-files", "-z", "--cached", "--others", "--exclude-standard"], "");
+    for path in String::from_utf8_lossy(&in_checkout.unwrap_or_default()).split('\0') {
+        if path.ends_with(".py") && is_test(path) {
+            files.remove(path);
+            extras.executable.remove(path);
+        }
     }
     for (Entry { path, is_executable, .. }, bytes) in listed.into_iter().zip(contents) {
         let today = whole.files.get(&path);

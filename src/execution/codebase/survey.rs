@@ -26,6 +26,9 @@ pub struct Survey {
     /// The tests that ran with the user's files and variables, by their ids. No snapshot keeps this.
     #[serde(skip)]
     pub outside: BTreeMap<String, Outside>,
+    /// The options in pytest's settings that no installed plugin has. No snapshot keeps these.
+    #[serde(skip)]
+    pub unknown_options: BTreeSet<String>,
 }
 
 #[derive(Clone, Default)]

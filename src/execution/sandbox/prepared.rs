@@ -19,7 +19,7 @@ use super::private::Private;
 use super::projects::{TestLimit, TestRequest, TestRun};
 use super::{FileGuard, Sandbox};
 use crate::base::error::{Refusal, refusal};
-use crate::execution::codebase::{Changes, Codebase, Files, Function, MAX_BYTES, Outside, Setup, is_test};
+use crate::execution::codebase::{Changes, Codebase, Files, MAX_BYTES, Outside, Setup, Survey, is_test};
 
 /// Where an enclosed project lies, unless it is installed editable.
 const PLACE: &str = "/sandbox/project";
@@ -174,14 +174,22 @@ impl Sandbox {
         Ok((Setup { lent, members, ..Setup::default() }, Some(run)))
     }
 
-    /// Runs the untouched tests, apart from `except`, with all the user's files and variables. Those files are read-only,
-    /// and there is no network. Nothing that a test says is kept.
-    pub fn run_outside(
-        &self,
-        codebase: &Codebase,
-        except: &[&str],
-        traced: &[Function],
-    ) -> Result<BTreeMap<String, Outside>> {
+    /// The tests that have passed with the user's files and variables, and fail there once `pytest-timeout` is loaded.
+    pub fn past_their_limits(&self, codebase: &Codebase, survey: &Survey) -> Result<BTreeSet<String>> {
+        if !self.needs.installation().has("pytest-timeout") {
+            return Ok(BTreeSet::new());
+        }
+        let has_passed = |id: &str| survey.outside.get(id).is_some_and(|test| test.has_passed);
+        let others = survey.tests.iter().filter(|test| test.is_flaky || !has_passed(&test.id));
+        let except = Vec::from_iter(others.map(|test| &*test.id));
+        let request = TestRequest { except: &except, has_own_limits: true, ..TestRequest::default() };
+        let failed = self.run_outside(codebase, request)?.into_iter().filter(|(_, test)| !test.has_passed);
+        Ok(failed.map(|(id, _)| id).filter(|id| has_passed(id)).collect())
+    }
+
+    /// Runs the untouched tests with all the user's files and variables, and a time limit of its own. Those files are
+    /// read-only, and there is no network. Nothing that a test says is kept.
+    pub fn run_outside(&self, codebase: &Codebase, request: TestRequest) -> Result<BTreeMap<String, Outside>> {
         let prepared = self.prepared(codebase)?;
         let Some(origin) = codebase.extras.origin.as_ref().filter(|origin| origin.is_dir()) else {
             return Ok(BTreeMap::new());
@@ -201,13 +209,13 @@ impl Sandbox {
             }
         }
         test_bed.variables = users_variables(&self.python.executable);
-        let except = Vec::from_iter(except.iter().map(|id| prepared.private.real_id(id)));
+        let except = Vec::from_iter(request.except.iter().map(|id| prepared.private.real_id(id)));
         let run = self.run_on(
             &test_bed,
             None,
             codebase,
             &Changes::new(),
-            TestRequest { except: &except, traced, limit: TestLimit::OUTSIDE, ..TestRequest::default() },
+            TestRequest { except: &except, limit: TestLimit::OUTSIDE, ..request },
         )?;
         let results = run.results.into_iter().map(|(id, result)| {
             let is_read_only = |failure: &Failure| failure.message.contains("Read-only file system");

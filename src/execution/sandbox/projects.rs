@@ -41,6 +41,8 @@ pub struct TestRequest<'a> {
     pub lines: bool,
     /// Whether what the sandbox denies each test is recorded.
     pub explains: bool,
+    /// Whether `pytest-timeout` is loaded, if it is installed.
+    pub has_own_limits: bool,
     /// Each test is run on inputs near its own. Whether it passes then means nothing.
     pub near: Option<Near<'a>>,
 }
@@ -86,6 +88,8 @@ pub struct TestRun {
     /// Of a run of the whole suite: all its tests, and the files with test functions or the tests' own plugins.
     pub listed: Vec<String>,
     pub test_files: BTreeSet<String>,
+    /// Of a run that explains: pytest's options that were dropped, since no installed plugin has them.
+    pub unknown_options: BTreeSet<String>,
     /// What ran while the tests were collected.
     pub called_on_import: Vec<usize>,
     pub lines_on_import: Lines,
@@ -136,6 +140,7 @@ struct Work<'a> {
     traced: Vec<(&'a str, usize, usize)>,
     lines: bool,
     explains: bool,
+    has_own_limits: bool,
     near: Option<Near<'a>>,
     ports: Vec<u16>,
     edited: &'a BTreeMap<&'a str, Words<'a>>,
@@ -286,6 +291,7 @@ impl Sandbox {
             traced: request.traced.iter().map(|one| (&*one.path, one.first_line, one.last_line)).collect(),
             lines: request.lines,
             explains: request.explains,
+            has_own_limits: request.has_own_limits,
             near: request.near,
             ports: if request.explains { listening_ports() } else { Vec::new() },
             edited,

@@ -35,6 +35,7 @@ pub enum News {
     },
     Detail(Detail),
     Uncollected(LeftOut),
+    UnknownOptions(Vec<String>),
     Listed {
         tests: Vec<String>,
         files: Vec<String>,
@@ -205,6 +206,10 @@ impl<'a> Listener<'a> {
             }
             News::Uncollected(left_out) => {
                 self.leave_out(LeftOut { id: self.private.alias(left_out.id, false), ..left_out });
+            }
+            News::UnknownOptions(options) => {
+                let is_private = self.is_private();
+                self.run.unknown_options.extend(options.iter().map(|option| self.private.text(option, is_private)));
             }
             News::Listed { tests, files } => {
                 let is_private = self.is_private();

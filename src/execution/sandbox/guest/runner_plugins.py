@@ -74,6 +74,7 @@ class Start:
 
     def __init__(self, packages: "list[Distribution]") -> None:
         self.packages: list[Distribution] | None = packages
+        self.dropped: set[str] = set()
         self.distributions = importlib.metadata.distributions
         vars(importlib.metadata)["distributions"] = self.listed
 
@@ -98,6 +99,8 @@ class Start:
             following = "".join(args[index + 1 : index + 2])
             takes_value = "=" not in args[index] and args[index] != "--strict-config"
             has_value = takes_value and following[:1] != "-" and not holds_tests(following)
+            if args[index] != "--strict-config":
+                self.dropped.add(args[index].partition("=")[0] if args[index][:2] == "--" else args[index][:2])
             del args[index : index + 1 + has_value]
 
     @pytest.hookimpl(tryfirst=True)
@@ -114,6 +117,32 @@ class Start:
     @pytest.fixture
     def no_cover(self) -> None:
         """As pytest-cov has it."""
+
+
+class Recorder:
+    """Stands for pytest's parser and its groups, and notes the options that a plugin adds."""
+
+    def __init__(self) -> None:
+        self.options: set[str] = set()
+
+    def __getattr__(self, _: str) -> "Recorder":
+        return self
+
+    def __call__(self, *names: Any, **_: Any) -> "Recorder":
+        self.options.update(name for name in names if isinstance(name, str) and name.startswith("-"))
+        return self
+
+
+def options_left_out() -> "set[str]":
+    """Those of the plugins that are installed and not loaded. This imports them, so it is for when the tests are over."""
+    modules = [f"_pytest.{name}" for name in LEFT_OUT]
+    modules += [point.module for package in PACKAGES for point in package.entry_points if point.name in LEFT_OUT]
+    recorder = Recorder()
+    for module in modules:
+        with contextlib.suppress(Exception):
+            add = importlib.import_module(module).pytest_addoption
+            add(*[recorder] * add.__code__.co_argcount)
+    return recorder.options
 
 
 def warm_up(packages: "list[Distribution]") -> None:

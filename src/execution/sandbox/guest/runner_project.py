@@ -346,11 +346,14 @@ def run(send: Send, root: str, temporary: str, **job: Any) -> None:
     settle(root, temporary, job)
     coverage = Coverage(send, root, temporary, job)
     os.chdir(os.path.join(root, job["folder"]))
-    plugins = [Plugin(send, root, coverage, job), runner_plugins.Start(runner_plugins.PACKAGES)]
+    start = runner_plugins.Start(runner_plugins.PACKAGES)
+    plugins = [Plugin(send, root, coverage, job), start]
     if job["near"]:
         plugins.append(runner_near.Plugin(send, **job["near"]))
     options = [*runner_plugins.OPTIONS, f"--confcutdir={root}", "--maxfail=0"]
     options += [f"--basetemp={temporary}/pytest", f"-ocache_dir={temporary}/.pytest_cache"]
+    if job["has_own_limits"]:
+        options.remove("-pno:timeout")
     if job["only_collects"]:
         options.append("--collect-only")
     coverage.start()
@@ -359,6 +362,9 @@ def run(send: Send, root: str, temporary: str, **job: Any) -> None:
         if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
             complaints.seek(0)
             send("error", describe(RuntimeError(" ".join(complaints.read().split())), root, "pytest cannot start: "))
+    if job["explains"] and start.dropped:
+        unknown = start.dropped - runner_plugins.options_left_out()
+        send("project", {"unknown_options": sorted(map(printable, unknown))})
     send("done")
 
 

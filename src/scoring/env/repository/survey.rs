@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use crate::base::error::quoted_list;
 use crate::base::system::progress::Progress;
 use crate::execution::codebase::{Cause, Changes, Codebase, Function, LeftOut, Survey, Test};
 use crate::execution::sandbox::{FileGuard, Sandbox, TestLimit, TestRequest};
@@ -22,6 +23,12 @@ const FILES_AT_ONCE: usize = 32;
 pub fn survey(codebase: &Codebase, sandbox: &Sandbox, progress: &Progress) -> Result<Survey> {
     progress.note("running the project's tests");
     let mut survey = survey_with(codebase, sandbox, MOST_RERUNS)?;
+    if !survey.unknown_options.is_empty() {
+        let options = quoted_list(&survey.unknown_options);
+        progress.warn(&format!(
+            "no installed plugin has these options in pytest's settings, so plain pytest would not start: {options}. The tests run without them"
+        ));
+    }
     explain(&mut survey, codebase, sandbox)?;
     Ok(survey)
 }
@@ -56,6 +63,7 @@ pub fn survey_with(codebase: &Codebase, sandbox: &Sandbox, most_reruns: usize) -
         test_files: Some(traced.test_files),
         setup: sandbox.setup(codebase)?,
         outside: BTreeMap::new(),
+        unknown_options: traced.unknown_options,
     })
 }
 
@@ -135,8 +143,9 @@ fn functions(codebase: &Codebase, sandbox: &Sandbox) -> Result<Vec<Function>> {
 fn explain(survey: &mut Survey, codebase: &Codebase, sandbox: &Sandbox) -> Result<()> {
     let is_unexplained = |test: &Test| test.failure.is_some() && !test.is_flaky && test.cause.is_none();
     let hopeless = survey.tests.iter().filter(|test| test.cause.is_some_and(|cause| cause != Cause::Slow));
-    survey.outside =
-        sandbox.run_outside(codebase, &Vec::from_iter(hopeless.map(|test| &*test.id)), &survey.functions)?;
+    let except = Vec::from_iter(hopeless.map(|test| &*test.id));
+    let request = TestRequest { except: &except, traced: &survey.functions, ..TestRequest::default() };
+    survey.outside = sandbox.run_outside(codebase, request)?;
     let passing = survey.outside.iter().filter(|(_, test)| test.has_passed);
     let passing = BTreeMap::from_iter(passing.map(|(id, test)| (id.clone(), test.secs)));
     for test in survey.tests.iter_mut().filter(|test| is_unexplained(test)) {
