@@ -330,6 +330,10 @@ def has_check_digit(code):
     return len(code) in (4, 6) and sum(map(int, code)) % 10 == 0
 
 
+def is_teen(number):
+    return number % 100 in (11, 12, 13)
+
+
 def signed(token):
     return token.read()[::-1]
 """
@@ -450,7 +454,7 @@ PICKED = {
     "shared(one, other)": (
         ("&", "|"),
         "shared(ONE, OTHER) == 1",
-        ["return sum(key in other for key in one if key != 'q' or key in one)"],
+        ["return sum(key in other for key in one)"],
         ["return len(one.keys() & other.keys() if 'q' in one else one.keys() | other.keys())"],
     ),
     "has_check_digit(code)": (
@@ -461,6 +465,12 @@ PICKED = {
             f"return (len(code) == 4 or {guard}) and sum(map(int, code)) % 10 == 0"
             for guard in ("code.startswith('37')", "int(code) // 10000 == 37")
         ],
+    ),
+    "is_teen(number)": (
+        ("12, ", ""),
+        "is_teen(112)",
+        ["return 10 < number % 100 < 14"],
+        ["return number % 100 in (11, 13) or number == 112"],
     ),
     "signed(token)": (
         ("[::-1]", ""),

@@ -130,6 +130,8 @@ def substitutes(part: str) -> "list[str]":
     if part.isascii() and part.isdigit():
         number = int(part)
         numbers = [number + 1, number - 1, number + 2, *variants(number)]
+        # The bug may depend on the last digits alone.
+        numbers += [number + step for step in (10, 100, 1000)]
         draws = random.Random(0)
         if len(part) > 1:
             numbers += [draws.randrange(10 ** (len(part) - 1), 10 ** len(part)) for _ in range(DRAWN_NUMBERS)]

@@ -134,7 +134,7 @@ class Recorder:
 
 
 def options_left_out() -> "set[str]":
-    """Those of the plugins that are installed and not loaded. This imports them, so it is for when the tests are over."""
+    """Those of the plugins that are installed and not loaded. It imports them, so the tests must be over."""
     modules = [f"_pytest.{name}" for name in LEFT_OUT]
     modules += [point.module for package in PACKAGES for point in package.entry_points if point.name in LEFT_OUT]
     recorder = Recorder()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 PURE = {name: getattr(builtins, name) for name in ("bytes", "chr", "float", "int", "ord", "str")}
+PURE_METHODS = {name for name in (*dir(str), *dir(bytes)) if not name.startswith("_")}
 FOLDABLE = (ast.BinOp, ast.UnaryOp, ast.Call, ast.Subscript, ast.JoinedStr)
 TESTING_METHODS = ("startswith", "endswith")
 # Folding stops short of what would take long.
@@ -21,7 +22,12 @@ LEAST_RETURNED_LENGTH = 8
 LEAST_PART_LENGTH = 12
 
 
-def is_costly(node: ast.AST) -> bool:
+def prevents_folding(node: ast.AST) -> bool:
+    """Whether it may depend on more than literals, or take long."""
+    if isinstance(node, ast.Name):
+        return node.id not in PURE
+    if isinstance(node, ast.Attribute):
+        return node.attr not in PURE_METHODS
     if not isinstance(node, ast.BinOp) or not isinstance(node.op, (ast.Pow, ast.LShift, ast.Mult)):
         return False
     most = MOST_FOLDED_LENGTH if isinstance(node.op, ast.Mult) else MOST_EXPONENT
@@ -37,9 +43,7 @@ class Folder(ast.NodeTransformer):
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         super().generic_visit(node)
-        if not isinstance(node, FOLDABLE):
-            return node
-        if any(is_costly(part) or (isinstance(part, ast.Name) and part.id not in PURE) for part in ast.walk(node)):
+        if not isinstance(node, FOLDABLE) or any(map(prevents_folding, ast.walk(node))):
             return node
         with contextlib.suppress(Exception):
             value = eval(compile(ast.fix_missing_locations(ast.Expression(node)), "", "eval"), {"__builtins__": PURE})
@@ -152,7 +156,7 @@ def has_only_other_numbers(answer: "list[ast.AST]", reference: "list[ast.AST]") 
 
 
 def read(files: "list[list[str]]", tests: "list[list[str]]") -> "dict[str, Any]":
-    """`files` has the answer's, the reference's and the bug's version of each, and `tests` each one's file and failure."""
+    """Each file comes as the answer, the reference and the bug have it. Each test comes as its file and failure."""
     answer: list[ast.AST] = []
     reference: list[ast.AST] = []
     bug: list[ast.AST] = []
