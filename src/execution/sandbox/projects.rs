@@ -41,6 +41,8 @@ pub struct TestRequest<'a> {
     pub lines: bool,
     /// Whether what the sandbox denies each test is recorded.
     pub explains: bool,
+    /// Whether `pytest-timeout` is loaded, if it is installed.
+    pub has_own_limits: bool,
     /// Each test is run on inputs near its own. Whether it passes then means nothing.
     pub near: Option<Near<'a>>,
 }
@@ -51,6 +53,8 @@ pub struct Near<'a> {
     pub runs: usize,
     /// The inputs nearest to these lines of its file are changed first.
     pub lines: &'a [usize],
+    /// If there are any, these texts and numbers are changed wherever an input holds them, and nothing else is.
+    pub parts: &'a [String],
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +88,8 @@ pub struct TestRun {
     /// Of a run of the whole suite: all its tests, and the files with test functions or the tests' own plugins.
     pub listed: Vec<String>,
     pub test_files: BTreeSet<String>,
+    /// Of a run that explains: pytest's options that were dropped, since no installed plugin has them.
+    pub unknown_options: BTreeSet<String>,
     /// What ran while the tests were collected.
     pub called_on_import: Vec<usize>,
     pub lines_on_import: Lines,
@@ -134,6 +140,7 @@ struct Work<'a> {
     traced: Vec<(&'a str, usize, usize)>,
     lines: bool,
     explains: bool,
+    has_own_limits: bool,
     near: Option<Near<'a>>,
     ports: Vec<u16>,
     edited: &'a BTreeMap<&'a str, Words<'a>>,
@@ -174,11 +181,9 @@ impl<'a> Words<'a> {
 }
 
 impl TestRun {
-    pub const NOT_RUN: &str = "it was skipped or not found";
-
     /// Why a test has not passed, if it has not.
     pub fn failure(&self, test: &str) -> Option<Failure> {
-        let absent = || self.errors.first().cloned().or_else(|| Some(Failure::new(Self::NOT_RUN)));
+        let absent = || self.errors.first().cloned().or_else(|| Some(Failure::new("it was skipped or not found")));
         self.results.get(test).map_or_else(absent, |result| result.failure.clone())
     }
 
@@ -286,6 +291,7 @@ impl Sandbox {
             traced: request.traced.iter().map(|one| (&*one.path, one.first_line, one.last_line)).collect(),
             lines: request.lines,
             explains: request.explains,
+            has_own_limits: request.has_own_limits,
             near: request.near,
             ports: if request.explains { listening_ports() } else { Vec::new() },
             edited,
