@@ -64,7 +64,11 @@ pub fn whole(plan: &Plan) -> Result<String> {
 fn phases(plan: &Plan) -> Vec<Vec<String>> {
     let suites = plan.suites.iter().map(|suite| {
         let kind = if suite.settings.split == Split::Holdout { "held-out" } else { "training" };
-        vec!["eval".to_owned(), format!("{}: {} {kind} tasks", suite.name, suite.examples.len())]
+        let mut text = format!("{}: {} {kind} tasks", suite.name, suite.examples.len());
+        if suite.decoding.group_size > 1 {
+            text += &format!(" with {} samples each", suite.decoding.group_size);
+        }
+        vec!["eval".to_owned(), text]
     });
     let mut rows: Vec<_> = suites.clone().collect();
     for phase in &plan.phases {
@@ -80,6 +84,11 @@ fn phases(plan: &Plan) -> Vec<Vec<String>> {
             1 => " with 1 completion each".to_owned(),
             count => format!(" with {count} completions each"),
         }));
+        let taught = plan.training_examples.iter().filter(|example| example.is_taught).count();
+        if matches!(phase.method, Method::Sft(_)) && taught < plan.training_examples.len() {
+            text += &format!(" from {taught} of the tasks");
+        }
+        text += &format!(", at a learning rate of {:e}", phase.method.learning_rate());
         let teacher = if phase.method.teaching().is_some() { plan.teacher.as_ref() } else { None };
         text.extend(teacher.map(|teacher| format!(", taught by {}", teacher.repository.name)));
         text.extend(plan.experiment().eval.every_steps.map(|steps| format!(", evaluating every {steps}")));

@@ -45,7 +45,11 @@ fn in_words(probe: &Probe) -> String {
         let sources = probe.sources.iter().map(|(name, figures)| row(name, figures));
         let together = (probe.sources.len() > 1).then(|| row("(first steps)", first));
         let rows = [Vec::from(header.map(String::from))].into_iter().chain(sources).chain(together);
-        parts.push(format!("Groups of {}\n{}", phase.in_words(), plain_table(rows)));
+        let after = match probe.warm_start_steps {
+            0 => String::new(),
+            steps => format!(", after {steps} steps of warm start"),
+        };
+        parts.push(format!("Groups of {}{after}\n{}", phase.in_words(), plain_table(rows)));
     }
     let times = Vec::from_iter(probe.estimated_secs.iter().map(|(part, secs)| format!("{part} {}", duration(*secs))));
     parts.push(format!(

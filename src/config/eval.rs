@@ -23,7 +23,7 @@ pub struct Eval {
     pub patience: Option<usize>,
     /// Lets a held-out task have the reference or the SFT target of a training task, as a new bug in a known function has.
     pub allow_shared_answers: bool,
-    /// The suites, by name. By default there is one, `holdout`, if any task is held out.
+    /// The suites, by name. If any task is held out, the default is `holdout`, and in a long enough run `sampled`.
     pub suites: BTreeMap<String, Suite>,
 }
 

@@ -112,6 +112,7 @@ const KEYS: &[(&str, &[Property])] = &[
     ("*.save_steps", &[Free]),
     ("*.save_total_limit", &[Free]),
     ("grpo.reuse_activations", &[Free, Shared]),
+    ("sft.filter", &[]),
     ("sft", &[Public]),
     ("rft", &[Public]),
     ("distill", &[Public]),

@@ -57,6 +57,8 @@ pub struct Reading {
     pub compares_by_kind: bool,
     /// A key that does nothing is not refused.
     pub keeps_idle_keys: bool,
+    /// The planner derives no learning rate, batch or suite that samples.
+    pub keeps_trl_defaults: bool,
 }
 
 impl Loaded {

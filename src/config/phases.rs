@@ -113,6 +113,18 @@ impl Experiment {
         tables.into_iter().flatten()
     }
 
+    pub fn set_learning_rate(&mut self, phase: PhaseName, rate: f64) {
+        let own = match phase {
+            PhaseName::Sft => self.sft.as_mut().map(|table| &mut table.learning_rate),
+            PhaseName::Rft => self.rft.as_mut().map(|table| &mut table.learning_rate),
+            PhaseName::Distill => self.distill.as_mut().map(|table| &mut table.learning_rate),
+            PhaseName::Grpo => self.grpo.as_mut().map(|table| &mut table.learning_rate),
+        };
+        if let Some(own) = own {
+            *own = rate;
+        }
+    }
+
     /// That of the last phase that samples. Evaluation and generation take their lengths from it.
     pub fn last_sampling(&self) -> Option<Sampling> {
         self.methods().iter().rev().find_map(|method| Some(method.sampling()?.0))

@@ -1,4 +1,5 @@
-//! A table for each training phase. Names and defaults are TRL 1.20's wherever the meaning is.
+//! A table for each training phase. Names and defaults are TRL 1.20's wherever the meaning is, but for those that
+//! `plan/defaults.rs` derives.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use super::whole;
 #[serde(default)]
 #[schemars(deny_unknown_fields)]
 pub struct Grpo {
-    /// Groups in one update.
+    /// Groups in one update. For an adapter, the default is as many as give 32 completions.
     #[schemars(range(min = 1, max = 65536))]
     pub prompts_per_step: usize,
     /// Completions in a group.
@@ -56,7 +57,7 @@ pub struct Grpo {
     /// Keeps the activations of sampling, which spares training its forward pass. It changes time and memory, and the
     /// result by rounding only. The planner decides by default.
     pub reuse_activations: Option<bool>,
-    /// The peak learning rate.
+    /// The peak learning rate. For an adapter, the planner derives the default from its `alpha` and the model's width.
     #[schemars(range(min = 0))]
     pub learning_rate: f64,
     #[serde(flatten)]
@@ -143,6 +144,8 @@ pub struct Sft {
     /// The reply to learn: a template over `task` that gives text or messages. By default it is the column `completion`,
     /// or else the reply that ends `prompt.messages`.
     pub completion: Option<String>,
+    /// Teaches only the training tasks for which this expression over `task` is true. The others need no completion.
+    pub filter: Option<String>,
     /// Leaves the prompt out of the loss. The default is true if there is a `completion`.
     pub completion_only_loss: Option<bool>,
     /// Leaves all but the assistant's turns out of the loss.
@@ -155,7 +158,7 @@ pub struct Sft {
     /// The most tokens in a prompt and its completion together. See `prompt.overlong`.
     #[schemars(range(min = 1))]
     pub max_length: Option<usize>,
-    /// The peak learning rate.
+    /// The peak learning rate. For an adapter, the planner derives the default from its `alpha` and the model's width.
     #[serde(default = "sft_learning_rate")]
     #[schemars(range(min = 0))]
     pub learning_rate: f64,
@@ -187,7 +190,7 @@ pub struct Rft {
     pub max_accepted: usize,
     #[serde(flatten)]
     pub sampling: Sampling,
-    /// The peak learning rate.
+    /// The peak learning rate. For an adapter, the planner derives the default from its `alpha` and the model's width.
     #[serde(default = "sft_learning_rate")]
     #[schemars(range(min = 0))]
     pub learning_rate: f64,
@@ -216,7 +219,7 @@ pub struct Distill {
     pub num_generations: usize,
     #[serde(flatten)]
     pub sampling: Sampling,
-    /// The peak learning rate.
+    /// The peak learning rate. For an adapter, the planner derives the default from its `alpha` and the model's width.
     #[serde(default = "sft_learning_rate")]
     #[schemars(range(min = 0))]
     pub learning_rate: f64,

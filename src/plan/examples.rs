@@ -21,7 +21,9 @@ pub struct Example {
     /// The prompt before the chat template.
     pub messages: Arc<Text>,
     pub prompt: Arc<[u32]>,
-    /// What supervised training teaches. Otherwise empty.
+    /// Whether `[sft]` trains on it.
+    pub is_taught: bool,
+    /// What that teaches. Otherwise empty.
     pub labelled: Arc<Labelled>,
 }
 
@@ -149,7 +151,8 @@ impl Encoder<'_> {
             let problem = format!("the prompt of {} is empty", task.subject);
             return Err(bench.loaded.origins.refuse("prompt.text", problem).into());
         }
-        let labelled = if self.is_trained(&task) {
+        let is_taught = self.is_trained(&task) && bench.taught.contains(&task.id);
+        let labelled = if is_taught {
             label(&bench.loaded, prompter, tokenizer, &task, &prompt).map_err(of_task)?
         } else {
             Labelled::default()
@@ -162,7 +165,7 @@ impl Encoder<'_> {
             ))
             .into());
         }
-        Ok(Example { task, messages: messages.into(), prompt: prompt.into(), labelled: labelled.into() })
+        Ok(Example { task, messages: messages.into(), prompt: prompt.into(), is_taught, labelled: labelled.into() })
     }
 
     fn suites_of<'s>(&'s self, task: &'s Task) -> impl Iterator<Item = (&'s String, &'s Suite)> {

@@ -43,6 +43,7 @@ pub(super) fn upgrade(spec: &mut Map<String, Value>) -> Option<Release> {
         leaves_json_as_text: is_first,
         compares_by_kind: true,
         keeps_idle_keys: true,
+        keeps_trl_defaults: true,
     };
     spec.insert("format_version".into(), FORMAT_VERSION.into());
     spec.insert("reading".into(), json!(reading));

@@ -5,6 +5,7 @@
 
 mod batching;
 mod columns;
+mod defaults;
 mod device;
 mod examples;
 mod fitting;
@@ -115,12 +116,6 @@ impl Plan {
 
     pub fn seed(&self) -> Seed {
         Seed::new(self.experiment().seed as u64)
-    }
-
-    /// Passes over all the training tasks that a phase's first `steps` steps amount to.
-    pub fn epoch(&self, phase: &PhasePlan, steps: usize, extra_draws: usize) -> f64 {
-        let epoch_length: usize = self.training_examples.iter().map(|example| example.task.repeat).sum();
-        (steps.div_ceil(phase.iterations()) * phase.prompts_per_step() + extra_draws) as f64 / epoch_length as f64
     }
 
     pub fn stage(&self, phase: &PhasePlan, cursor: &Cursor) -> Option<&Stage> {

@@ -13,6 +13,8 @@ pub struct PhasePlan {
     /// Updates made by earlier phases.
     pub start: usize,
     pub steps: usize,
+    /// How often an epoch draws each of the plan's training examples.
+    pub repeats: Vec<usize>,
     pub work: Workload,
     pub micro_batch_size: usize,
 }
@@ -48,6 +50,12 @@ impl PhasePlan {
             Method::Distill(distill) => distill.sampling.temperature as f32,
             Method::Grpo(grpo) => grpo.sampling.temperature as f32,
         }
+    }
+
+    /// Passes over the phase's tasks that its first `steps` steps amount to.
+    pub fn epoch(&self, steps: usize, extra_draws: usize) -> f64 {
+        let draws = steps.div_ceil(self.iterations()) * self.prompts_per_step() + extra_draws;
+        draws as f64 / self.repeats.iter().sum::<usize>() as f64
     }
 
     pub fn end(&self) -> usize {
@@ -99,25 +107,31 @@ pub fn plan(
     teacher: Option<&TeacherSpec>,
     rank_count: usize,
 ) -> Result<Vec<PhasePlan>, Refusal> {
-    let epoch_length: usize = examples.iter().map(|example| example.task.repeat).sum();
-    if epoch_length == 0 {
+    if examples.iter().all(|example| example.task.repeat == 0) {
         return Err(
             origins.refuse("tasks", "no task is left to train on: each is held out, too long, or has a `repeat` of 0")
         );
     }
-    let mut start = 0;
-    let phases = experiment.methods().into_iter().map(|method| {
+    let mut phases = Vec::<PhasePlan>::new();
+    for method in experiment.methods() {
+        let is_drawn = |example: &Example| example.is_taught || !matches!(method, Method::Sft(_));
+        let repeats =
+            Vec::from_iter(examples.iter().map(|example| if is_drawn(example) { example.task.repeat } else { 0 }));
+        let epoch_length = repeats.iter().sum();
+        if epoch_length == 0 {
+            return Err(origins.refuse("sft.filter", "`sft.filter` is true for no task that is trained on"));
+        }
         let mut phase = PhasePlan {
             work: workload(experiment, &method, examples, teacher, rank_count),
             method,
-            start,
+            start: phases.last().map_or(0, PhasePlan::end),
             steps: 0,
+            repeats,
             micro_batch_size: 1,
         };
         phase.steps =
             workbench::count_steps(phase.training(), phase.prompts_per_step(), phase.iterations(), epoch_length);
-        start = phase.end();
-        phase
-    });
-    Ok(phases.collect())
+        phases.push(phase);
+    }
+    Ok(phases)
 }

@@ -7,7 +7,7 @@ use super::memory::Estimate;
 use super::picked::Pickers;
 use super::{
     Example, Gpus, Marks, ModelRequest, ModelSpec, PhasePlan, Plan, Purpose, RunSpec, Scripts, Sides, SuitePlan,
-    TeacherSpec, WeightFiles, Workbench, examples, kwargs, phases, scripts, suites,
+    TeacherSpec, WeightFiles, Workbench, defaults, examples, kwargs, phases, scripts, suites,
 };
 use crate::base::error::refusal;
 use crate::base::ranks::Ranks;
@@ -110,6 +110,9 @@ impl Plan {
         let model = resolve_model(&bench.loaded, weights, profile_limit.is_some(), options, progress);
         let (model, tokenizer) = with_tokenizer(model?, &bench, &template_date)?;
         bench.warnings.extend(model.warnings.iter().cloned());
+        if let Some(lora) = &model.lora {
+            defaults::choose_rates(&mut bench.loaded, lora, model.blueprint.config().hidden_size);
+        }
         let mut tokenized = tokenize(&mut bench, &model, &tokenizer, options)?;
         pickers.apply(&mut tokenized.suites, &mut bench, &scripts, options.purpose);
         let mut training = Training::default();

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::Example;
-use super::Workbench;
+use super::{Example, Purpose, Workbench, defaults};
 use crate::base::error::Refusal;
 use crate::base::template::Template;
 use crate::config::{Experiment, Loaded, Origins, Sampling, Split, Suite};
@@ -31,9 +30,16 @@ pub fn check_lengths(table: &str, min: usize, max: usize, origins: &Origins) -> 
 }
 
 /// Fills in the defaults.
-pub fn resolve(Loaded { experiment, origins, .. }: &mut Loaded, tasks: &TaskSet) -> Result<Members, Refusal> {
+pub fn resolve(loaded: &mut Loaded, tasks: &TaskSet, purpose: Purpose) -> Result<Members, Refusal> {
+    let Loaded { experiment, origins, reading, .. } = loaded;
     if experiment.eval.suites.is_empty() && tasks.tasks.iter().any(|task| task.held_out) {
         experiment.eval.suites.insert("holdout".into(), Suite::default());
+        if purpose == Purpose::Train
+            && !reading.keeps_trl_defaults
+            && let Some(suite) = defaults::sampled_suite(experiment, tasks)
+        {
+            experiment.eval.suites.insert("sampled".into(), suite);
+        }
     }
     let trained = experiment.last_sampling().unwrap_or_default();
     let mut members = Members::new();

@@ -2,14 +2,17 @@
 //!
 //! It has its own copy of the experiment, which it completes with the defaults that depend on the tasks.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 
 use super::sides::KeptSplit;
 use super::suites::{self, Members};
-use super::{Example, Purpose, RunSpec, columns, likeness, methods, migrate, split};
+use super::{Example, Purpose, RunSpec, columns, defaults, likeness, methods, migrate, split};
 use crate::base::error::Refusal;
 use crate::base::parallel::map_in_order;
 use crate::base::system::progress::Progress;
+use crate::base::template::Template;
 use crate::config::{AnswerFormat, BeforeRun, Environment, Experiment, Loaded, Tracker, Training};
 use crate::scoring::audit::{Audit, Auditor};
 use crate::scoring::reward::Scorer;
@@ -23,6 +26,8 @@ pub struct Workbench {
     pub scorer: Scorer,
     pub auditor: Auditor,
     pub members: Members,
+    /// The ids of the tasks that `[sft]` trains on.
+    pub taught: HashSet<String>,
     pub warnings: Vec<String>,
     /// Why most training tasks cannot be trained on, if that is so.
     pub shortage: Option<String>,
@@ -56,6 +61,20 @@ fn check_sandbox_limits(loaded: &Loaded) -> Result<(), Refusal> {
         }
     }
     Ok(())
+}
+
+/// The training tasks that `[sft]` takes.
+fn taught_tasks<'t>(Loaded { experiment, origins, .. }: &Loaded, tasks: &'t TaskSet) -> Result<Vec<&'t Task>, Refusal> {
+    let Some(sft) = &experiment.sft else { return Ok(Vec::new()) };
+    let filter =
+        sft.filter.as_ref().map(|filter| Template::expression(filter, origins.site("sft.filter"))).transpose()?;
+    let mut taught = Vec::new();
+    for task in tasks.tasks.iter().filter(|task| !task.held_out) {
+        if filter.as_ref().map_or(Ok(true), |filter| filter.holds(&task.scope()))? {
+            taught.push(&**task);
+        }
+    }
+    Ok(taught)
 }
 
 impl Workbench {
@@ -95,10 +114,11 @@ impl Workbench {
             warnings.extend(kept.restore(&mut tasks));
             shortage = None;
         }
+        let taught = taught_tasks(&loaded, &tasks)?;
         if let Some(prompter) = &scorer.executor.prompter {
-            let taught = Vec::from_iter(tasks.tasks.iter().filter(|task| !task.held_out && experiment.sft.is_some()));
             map_in_order(&taught, |task| prompter.with_completion(task, str::to_owned).map(drop))?;
         }
+        let taught = taught.iter().map(|task| task.id.clone()).collect();
         scorer.check(&tasks)?;
         let unheld = experiment
             .tasks
@@ -112,6 +132,7 @@ impl Workbench {
             tasks,
             scorer,
             members: Members::new(),
+            taught,
             warnings,
             shortage,
             keeps_split: kept.is_some(),
@@ -127,8 +148,11 @@ impl Workbench {
         if let Some(grpo) = &mut experiment.grpo {
             grpo.epsilon_high.get_or_insert(grpo.epsilon);
         }
+        if experiment.lora.is_some() || experiment.model.as_ref().is_some_and(|model| model.adapter.is_some()) {
+            defaults::choose_batch(&mut self.loaded);
+        }
         methods::check(&self.loaded)?;
-        self.members = suites::resolve(&mut self.loaded, &self.tasks)?;
+        self.members = suites::resolve(&mut self.loaded, &self.tasks, purpose)?;
         self.check_turns()?;
         self.check_advances()?;
         if purpose == Purpose::Train {

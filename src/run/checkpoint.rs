@@ -13,7 +13,7 @@ use crate::config::Which;
 use crate::plan::Plan;
 use crate::store::{self, FORMAT_VERSION, LogLengths, RunDir, RunFiles, Status, SuiteResult, SuiteSummary, Summary};
 use crate::training::eval::Selection;
-use crate::training::trainer::{CheatMonitor, LearningMonitor, Trainer, TrainerState};
+use crate::training::trainer::{CheatMonitor, LearningMonitor, SignalMonitor, Trainer, TrainerState};
 
 const STATE_FILE: &str = "state.json";
 const BEST_FOLDER: &str = "best";
@@ -36,6 +36,8 @@ pub struct RunState {
     pub learning: LearningMonitor,
     #[serde(default)]
     pub cheats: CheatMonitor,
+    #[serde(default)]
+    pub signal: SignalMonitor,
     /// The checkpoint was saved only because of the time, and the next one replaces it.
     #[serde(default)]
     pub is_timed: bool,
@@ -73,6 +75,7 @@ impl RunState {
             selection: Selection::default(),
             trainer_state: TrainerState::default(),
             learning: LearningMonitor::default(),
+            signal: SignalMonitor::default(),
             cheats: CheatMonitor::default(),
             is_timed: false,
         }

@@ -139,7 +139,7 @@ impl Job {
         let progress = plan.phases.iter().rfind(|phase| phase.start <= steps).map(|phase| TrainingProgress {
             global_step: steps - phase.start,
             max_steps: phase.steps,
-            epoch: plan.epoch(phase, steps - phase.start, 0),
+            epoch: phase.epoch(steps - phase.start, 0),
         });
         Rollouts {
             tokenizer: &plan.tokenizer,

@@ -215,6 +215,8 @@ impl<'a> RunLoop<'a> {
         if phase.phase() == Phase::Grpo {
             let cheating = self.state.cheats.observe(&metrics);
             self.warn(cheating);
+            let running_out = self.state.signal.observe(&episodes, number, phase.epoch(number, 0));
+            self.warn(running_out);
             self.warn(unrewarded(&episodes, &self.state.summary.warnings));
             if self.state.learning.observe(&metrics) {
                 self.check_learning(phase);

@@ -178,7 +178,7 @@ fn is_stub(function: Function) -> bool {
 
 /// A small edit, such as a corrected import, is right for many programs.
 fn is_edit(code: &str) -> bool {
-    code.lines().any(|line| line.starts_with("@@ ") || line.starts_with("<<<<<<< "))
+    code.lines().any(|line| line.trim_end() == "@@" || line.starts_with("@@ ") || line.starts_with("<<<<<<< "))
 }
 
 /// Names in strings, and LaTeX's commands, do not count. A definition counts twice, since it names its problem.
@@ -260,6 +260,7 @@ mod tests {
             "There is no bug in this function.",
             "```python\nreturn True\n```",
             "print('It is not possible')",
+            "@@\n     loss.backward()\n+    optimizer.step()",
             "```diff\n@@ -1 +1 @@\n-import old as lib\n+import new as lib\n```",
         ] {
             assert_eq!(Fingerprint::of(answer, false), None, "{answer}");

@@ -30,6 +30,7 @@ mod keeping;
 #[cfg(target_os = "linux")]
 mod kills;
 mod layers;
+mod learning;
 mod limits;
 mod loading;
 mod manual;

@@ -69,7 +69,7 @@ fn a_probe_warns_of_each_way_in_which_a_run_cannot_learn() {
 }
 
 #[test]
-fn a_probe_covers_every_stage_and_says_what_it_cannot_see() {
+fn a_probe_covers_every_stage() {
     let project = Project::new();
     project.extend(
         "tasks.late = { type = 'inline', rows = [{ text = 'a', n = 99 }] }\nsft = { completion = 'ok', max_steps = 2 }\n\
@@ -80,8 +80,22 @@ fn a_probe_covers_every_stage_and_says_what_it_cannot_see() {
     let figures =
         [&probe, &probe["sources"]["all"], &probe["sources"]["late"]].map(|one| [&one["groups"], &one["signal"]]);
     assert_eq!(json!(figures), json!([[4, 1.0], [4, 1.0], [4, 0.0]]));
-    assert_contains(&probe["advice"].to_string(), &["GRPO starts after 2 steps of other phases"]);
 
     let alone = project.runner("probe b.toml --json --unset grpo --unset curriculum").json();
     assert!(alone["phase"].is_null() && alone["estimated_secs"]["sft"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn a_probe_samples_what_the_run_does_after_its_warm_start() {
+    let project = Project::new();
+    project.extend(
+        "sft = { completion = 'ok', max_steps = 30, learning_rate = 1e-2 }\nreward.solved_when = \"answer.text == 'ok'\"\n\
+         grpo = { max_steps = 4, learning_rate = 1e-12 }",
+    );
+    let probe = project.runner("probe b.toml --json --groups 8").json();
+    project.runner("run b.toml --out run").ok();
+    let solve_rate = project.series("run", "grpo", "solve_rate").iter().sum::<f64>() / 4.0;
+    assert!(solve_rate > 0.0);
+    assert_eq!(json!([probe["warm_start_steps"], probe["solve_rate"]]), json!([30, solve_rate]));
+    assert_eq!(project.runner("probe b.toml --json --groups 8 --unset sft").json()["solve_rate"], 0.0);
 }

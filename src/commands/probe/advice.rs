@@ -16,7 +16,8 @@ const FEW_GROUPS: usize = 4;
 /// TRL's default rate, which is meant for whole models.
 const TOO_SLOW_FOR_LORA: f64 = 1e-6;
 
-const FOR_HARD_TASKS: &str = "Start with [sft] or a [teacher], add easier tasks, or take a larger model.";
+const FOR_HARD_TASKS: &str =
+    "Start with [sft] or a [teacher], or give those more steps. Or add easier tasks, or take a larger model.";
 
 fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
@@ -26,6 +27,7 @@ fn percent(share: f64) -> String {
 pub fn advise(
     plan: &Plan,
     phase: Option<&PhasePlan>,
+    warm_start_steps: usize,
     all: Option<&Figures>,
     sources: &BTreeMap<String, Figures>,
 ) -> (Vec<String>, Vec<String>) {
@@ -37,26 +39,27 @@ pub fn advise(
         return (warnings, vec!["No phase samples answers, so only the time was measured.".into()]);
     };
     let mut advice = Vec::new();
-    match (obstacle(&phase.method, all), phase.start) {
+    let untrained_steps = phase.start - warm_start_steps;
+    match (obstacle(&phase.method, all), untrained_steps) {
         (Some((problem, remedy)), 0) => {
             warnings.push(format!("as it stands, this run cannot learn: {problem}"));
             advice.push(remedy.to_owned());
         }
-        (Some((problem, _)), _) => advice.push(format!("Unless the earlier phases change it, {problem}.")),
+        (Some((problem, _)), _) => advice.push(format!("Unless the rest of the warm start changes it, {problem}.")),
         (None, 0) => advice.extend(on_signal(&phase.method, all, sources)),
-        // Earlier phases change what is solved and how long the answers are.
+        // The rest of the warm start changes what is solved and how long the answers are.
         (None, _) => {}
     }
-    advice.extend(on_settings(plan, phase, all));
+    advice.extend(on_settings(plan, &phase.method, untrained_steps == 0, all));
     if advice.is_empty() && warnings.is_empty() {
         advice.push("Nothing here stands in the way of learning.".into());
     }
-    if phase.start > 0 {
+    if untrained_steps > 0 {
         advice.push(format!(
-            "These groups are of the model before any training, but {} starts after {} steps of other phases. \
-             To see what it starts from, train those alone, and probe their weights without them.",
+            "These groups were sampled after {warm_start_steps} of the {} steps that come before {}, to save time. \
+             With `--groups`, the probe trains them all.",
+            phase.start,
             phase.phase().in_words(),
-            phase.start
         ));
     }
     let tried = |name: &&String| sources.contains_key(*name);
@@ -134,11 +137,11 @@ fn on_signal(method: &Method, all: &Figures, sources: &BTreeMap<String, Figures>
     advice
 }
 
-fn on_settings(plan: &Plan, PhasePlan { method, start, .. }: &PhasePlan, all: &Figures) -> Vec<String> {
+fn on_settings(plan: &Plan, method: &Method, has_whole_start: bool, all: &Figures) -> Vec<String> {
     let mut advice = Vec::new();
     let (sampling, _) = method.sampling().expect("the phase sampled");
     let limit = sampling.max_completion_length;
-    if *start == 0 && all.clipped_ratio > MANY_CUT_OFF && sampling.min_completion_length < limit {
+    if has_whole_start && all.clipped_ratio > MANY_CUT_OFF && sampling.min_completion_length < limit {
         let share = percent(all.clipped_ratio);
         let key = method.key("max_completion_length");
         advice.push(format!(
@@ -156,7 +159,7 @@ fn on_settings(plan: &Plan, PhasePlan { method, start, .. }: &PhasePlan, all: &F
     let rate = method.learning_rate();
     if matches!(plan.model.blueprint.mode, Mode::Adapter(_)) && rate > 0.0 && rate <= TOO_SLOW_FOR_LORA {
         advice.push(format!(
-            "`{}` is {rate:e}, which suits a whole model. An adapter needs 1e-5 or more.",
+            "`{}` is {rate:e}, which suits a whole model. An adapter needs 1e-5 or more, and without the key it gets a rate that suits it.",
             method.key("learning_rate")
         ));
     }

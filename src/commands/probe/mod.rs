@@ -1,4 +1,4 @@
-//! Tries a run before it is started: makes its first steps with a learning rate of 0, times them, and writes nothing.
+//! Tries a run before it is started: trains its warm start, samples the first steps after that, and writes nothing.
 
 mod advice;
 mod figures;
@@ -13,7 +13,7 @@ use serde::Serialize;
 
 pub use self::figures::Figures;
 use crate::base::math::stats::mean;
-use crate::base::system::progress::Progress;
+use crate::base::system::progress::{Progress, Unit};
 use crate::config::Loaded;
 use crate::plan::{Options, PhasePlan, Plan, Purpose};
 use crate::run::{Job, LoadedModel};
@@ -23,6 +23,9 @@ use crate::training::trainer::{Trainer, TrainerState};
 
 /// The probe makes no further step that would take it past this share of the run's time.
 const TIME_SHARE: f64 = 0.085;
+/// A warm start may take this long on top, or this share of the run's time if that is more.
+const WARM_START_SECS: f64 = 120.0;
+const WARM_START_SHARE: f64 = 0.1;
 /// The share of all evaluation that is played to time it.
 const EVALUATED_SHARE: f64 = 0.05;
 const MOST_EVALUATED: usize = 64;
@@ -32,6 +35,8 @@ const ENOUGH_GROUPS: usize = 64;
 pub struct Probe {
     /// The phase that the figures are of: GRPO, or else the first that samples.
     pub phase: Option<Phase>,
+    /// The steps of earlier phases that were trained before its groups were sampled. The run may make more.
+    pub warm_start_steps: usize,
     /// Of the groups that the phase draws first, which with a curriculum are those of its first stage.
     #[serde(flatten)]
     pub first: Option<Figures>,
@@ -57,22 +62,28 @@ struct Prober<'a> {
     model: LoadedModel,
     backoff: OomBackoff,
     began: Instant,
+    warm_start_secs: f64,
     estimated_secs: IndexMap<String, f64>,
 }
 
-/// `began` is when planning began. `groups` replaces the limit on time.
+/// `began` is when planning began. `groups` replaces the limits on time.
 pub fn probe(job: &Job, began: Instant, groups: Option<usize>, progress: &Progress) -> Result<Probe> {
     let plan = &job.plan;
     let model = job.load(Path::new("runs"), progress)?;
     crate::base::system::interrupt::listen()?;
     let estimated_secs = [("start".to_owned(), began.elapsed().as_secs_f64())].into();
-    let mut prober = Prober { job, model, backoff: OomBackoff::default(), began, estimated_secs };
+    let mut prober = Prober { job, model, backoff: OomBackoff::default(), began, warm_start_secs: 0.0, estimated_secs };
     let sampling = || plan.phases.iter().filter(|phase| phase.method.sampling().is_some());
     let probed = sampling().find(|phase| phase.phase() == Phase::Grpo).or(sampling().next());
 
-    progress.note("trying the first steps, with a learning rate of 0");
     prober.time_evaluation()?;
-    for phase in plan.phases.iter().filter(|phase| probed.is_none_or(|probed| probed.start != phase.start)) {
+    let is_earlier = |phase: &PhasePlan| probed.is_some_and(|probed| phase.start < probed.start);
+    let mut warm_start_steps = 0;
+    for phase in plan.phases.iter().filter(|phase| is_earlier(phase)) {
+        warm_start_steps += prober.warm_up(phase, groups.is_some(), progress)?;
+    }
+    progress.note("trying the first steps, with a learning rate of 0");
+    for phase in plan.phases.iter().filter(|phase| probed.is_none_or(|probed| phase.start > probed.start)) {
         // The first step also pays for its memory, so a cheap one is made again.
         prober.try_phase(phase, |_, steps, _| steps < 2 && phase.steps >= 50)?;
     }
@@ -92,6 +103,7 @@ pub fn probe(job: &Job, began: Instant, groups: Option<usize>, progress: &Progre
         |name: &String| Some((name.clone(), groups_of(&|_, episode| episode.example.task.source == *name)?));
     let mut probe = Probe {
         phase: probed.map(PhasePlan::phase),
+        warm_start_steps,
         first: groups_of(&|stage, _| stage == 0),
         sources: plan.sources.keys().filter_map(of_source).collect(),
         estimated_run_secs: prober.estimated_secs.values().sum(),
@@ -100,7 +112,8 @@ pub fn probe(job: &Job, began: Instant, groups: Option<usize>, progress: &Progre
         warnings: Vec::new(),
         advice: Vec::new(),
     };
-    (probe.warnings, probe.advice) = advice::advise(plan, probed, groups_of(&|_, _| true).as_ref(), &probe.sources);
+    let all = groups_of(&|_, _| true);
+    (probe.warnings, probe.advice) = advice::advise(plan, probed, warm_start_steps, all.as_ref(), &probe.sources);
     Ok(probe)
 }
 
@@ -121,6 +134,33 @@ impl Prober<'_> {
                 began.elapsed().as_secs_f64() * played as f64 / count as f64;
         }
         Ok(())
+    }
+
+    /// Trains the phase as the run does, to its end or until the time for that is spent. Returns the steps made.
+    fn warm_up(&mut self, phase: &PhasePlan, is_unlimited: bool, progress: &Progress) -> Result<usize> {
+        let plan = &self.job.plan;
+        let name = phase.method.key("");
+        let mut trainer = Trainer::new(plan, phase, self.job.kernels.device(), &self.model.params, None)?;
+        let mut state = TrainerState::default();
+        let began = Instant::now();
+        let mut done = 0;
+        progress.begin(&name, Unit::Steps, 0, phase.steps as u64);
+        while done < phase.steps {
+            let rollouts = self.job.rollouts(&self.backoff, phase.start + done);
+            done += 1;
+            let step = self.model.step(plan, &mut trainer, done, rollouts, &mut state);
+            step.with_context(|| format!("{name} step {done}"))?;
+            progress.advance(done as u64, "");
+            let secs = began.elapsed().as_secs_f64();
+            self.estimated_secs.insert(name.clone(), secs * phase.steps as f64 / done as f64);
+            let allowed = WARM_START_SECS.max(WARM_START_SHARE * self.estimated_secs.values().sum::<f64>());
+            if !is_unlimited && self.warm_start_secs + secs > allowed {
+                break;
+            }
+        }
+        progress.end();
+        self.warm_start_secs += began.elapsed().as_secs_f64();
+        Ok(done)
     }
 
     /// Returns each draw's episodes, with its stage. Every other draw is of the first stage, and the later ones take turns.
@@ -158,7 +198,7 @@ impl Prober<'_> {
 
             let each = mean(times.iter().copied().skip(usize::from(times.len() > 1))).expect("there is one");
             self.estimated_secs.insert(name.clone(), each * phase.steps as f64 / phase.iterations() as f64);
-            let allowed = TIME_SHARE * self.estimated_secs.values().sum::<f64>();
+            let allowed = self.warm_start_secs + TIME_SHARE * self.estimated_secs.values().sum::<f64>();
             if !goes_on(groups, draws.len(), self.began.elapsed().as_secs_f64() + each <= allowed) {
                 return Ok(draws);
             }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::page::Point;
 use crate::base::error::Refusal;
-use crate::base::math::stats::{ALPHA, Variance, floor, mean};
+use crate::base::math::stats::{ALPHA, Variance, floor, mean, pass_at};
 use crate::store::{LoggedEpisode, Phase, Rows, RunFiles};
 
 pub const CUT_OFF: &str = "is cut off at the length limit";
@@ -39,12 +39,32 @@ struct Score {
     has_reward: bool,
 }
 
+/// A task's score in an evaluation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Measure {
+    Reward,
+    /// The share of its episodes that are.
+    Solved,
+    PassAt(usize),
+}
+
 /// The mean change of tasks' scores between two evaluations.
 pub struct Change {
     pub before: f64,
     pub after: f64,
     /// `None` with fewer than two families of tasks.
     pub interval: Option<[f64; 2]>,
+}
+
+impl Change {
+    /// Beyond chance.
+    pub fn has_risen(&self) -> bool {
+        self.interval.is_some_and(|[low, _]| low > 0.0)
+    }
+
+    pub fn has_fallen(&self) -> bool {
+        self.interval.is_some_and(|[_, high]| high < 0.0)
+    }
 }
 
 pub fn read(files: &RunFiles) -> Result<Episodes, Refusal> {
@@ -142,7 +162,12 @@ impl Evaluations {
     ///
     /// The interval is Student's over families of tasks, after adding one task that gains and one that loses as much as
     /// any can. That is Bonett and Price's rule for paired shares, and keeps a few changed tasks from looking certain.
-    pub fn change(&self, steps: [usize; 2], by_solving: bool) -> Option<Change> {
+    pub fn change(&self, steps: [usize; 2], measure: Measure) -> Option<Change> {
+        let by_solving = measure != Measure::Reward;
+        let score = |values: &[f64]| match measure {
+            Measure::Reward | Measure::Solved => mean(values.iter().copied()),
+            Measure::PassAt(k) => pass_at(k, values.iter().filter(|value| **value == 1.0).count(), values.len()),
+        };
         let [before, after] = steps.map(|step| {
             let mut tasks = BTreeMap::<(&str, &str), Vec<f64>>::new();
             self.values(step, by_solving)
@@ -151,7 +176,7 @@ impl Evaluations {
             tasks
         });
         let pair = |(key, values): (&(&str, &str), &Vec<f64>)| {
-            Some((Some(key.1.to_owned()), mean(values.iter().copied())?, mean(after.get(key)?.iter().copied())?))
+            Some((Some(key.1.to_owned()), score(values)?, score(after.get(key)?)?))
         };
         let pairs = Vec::from_iter(before.iter().filter_map(pair));
         let before = mean(pairs.iter().map(|pair| pair.1))?;

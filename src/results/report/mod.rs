@@ -2,6 +2,7 @@
 
 mod browser;
 mod evaluations;
+mod gain;
 pub mod page;
 pub mod public;
 mod run;

@@ -1,7 +1,8 @@
 //! A run's result in sentences: how much changed, whether that could be chance, and what moved it.
 
 use super::RunView;
-use super::evaluations::{CUT_OFF, Change, Episodes, Evaluations, causes};
+use super::evaluations::{CUT_OFF, Change, Episodes, Evaluations, Measure, causes};
+use super::gain::kind_of_gain;
 use crate::base::math::stats::mean;
 use crate::config::Split;
 use crate::store::{Phase, Picked, SuiteSummary};
@@ -24,6 +25,7 @@ impl Verdict {
         suites.sort_by_key(|(_, suite, _)| suite.split != Split::Holdout);
         let mut verdict = Self::default();
         suites.iter().for_each(|(name, suite, evaluations)| verdict.add_result(view, name, suite, evaluations));
+        verdict.results.extend(kind_of_gain(view, episodes));
         if view.summary.steps > 0 && suites.iter().all(|(_, suite, _)| suite.split != Split::Holdout) {
             verdict
                 .results
@@ -43,8 +45,9 @@ impl Verdict {
 
     fn add_result(&mut self, view: &RunView, name: &str, suite: &SuiteSummary, evaluations: &Evaluations) {
         let by_solving = can_solve(suite);
+        let measure = if by_solving { Measure::Solved } else { Measure::Reward };
         let step = evaluations.last().first().map_or(0, |episode| episode.step);
-        let Some(whole) = evaluations.change([0, step], by_solving) else { return };
+        let Some(whole) = evaluations.change([0, step], measure) else { return };
         let level = |value: f64| if by_solving { format!("{:.1}%", 100.0 * value) } else { format!("{value:.3}") };
         let figure = if by_solving { "the share solved" } else { "the mean reward" };
         let tasks = match suite.picked {
@@ -69,7 +72,7 @@ impl Verdict {
         let begun = Vec::from_iter(spans.filter(|(_, start, _)| *start < step));
         if begun.len() > 1 {
             for (phase, start, steps) in begun.iter() {
-                let change = evaluations.change([*start, step.min(start + steps)], by_solving);
+                let change = evaluations.change([*start, step.min(start + steps)], measure);
                 let mut name = phase.in_words().to_owned();
                 name[..1].make_ascii_uppercase();
                 text.extend(change.map(|change| format!(" {name} gave {}.", in_words(&change, by_solving))));
@@ -89,7 +92,7 @@ fn in_words(change: &Change, by_solving: bool) -> String {
     let Some([low, high]) = change.interval else {
         return format!("{amount}, on too few tasks to tell it from chance");
     };
-    let judgement = match (low > 0.0, high < 0.0) {
+    let judgement = match (change.has_risen(), change.has_fallen()) {
         (true, _) => "a gain beyond chance",
         (_, true) => "a loss beyond chance",
         _ => "which could be chance",

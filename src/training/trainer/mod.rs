@@ -15,6 +15,7 @@ mod scale;
 mod schedule;
 mod sft;
 mod shard;
+mod signal;
 mod step;
 mod teacher;
 
@@ -31,6 +32,7 @@ pub use self::grpo::has_signal;
 pub use self::monitor::{CheatMonitor, LearningMonitor, idle_step, unrewarded};
 use self::optimizer::AdamW;
 use self::scale::LossScale;
+pub use self::signal::SignalMonitor;
 use self::step::{Gradient, Step};
 pub use self::teacher::Teacher;
 use crate::base::math::seed::Seed;
@@ -124,7 +126,7 @@ impl<'a> Trainer<'a> {
         let seed = self.seed.of("order");
         self.order.take_if(|(index, _)| *index != cursor.index);
         let (_, order) = self.order.get_or_insert_with(|| {
-            let repeats = Vec::from_iter(plan.training_examples.iter().map(|example| example.task.repeat as f64));
+            let repeats = Vec::from_iter(phase.repeats.iter().map(|repeat| *repeat as f64));
             let (weights, seed) =
                 plan.stage(phase, cursor).map_or((&repeats, seed), |stage| (&stage.weights, seed.of(&stage.name)));
             let pool =
@@ -213,10 +215,10 @@ impl<'a> Trainer<'a> {
         next.num_tokens += tokens;
         next.batch = batch;
         next.loss_scale = loss_scale;
-        let mut epoch = plan.epoch(phase, number, 0);
+        let mut epoch = phase.epoch(number, 0);
         if let Method::Grpo(settings) = &phase.method {
             next.draws.extra += extra_draws;
-            epoch = plan.epoch(phase, number, next.draws.extra);
+            epoch = phase.epoch(number, next.draws.extra);
             if settings.task_sampling == TaskSampling::BySolveRate {
                 next.draws.observe(&episodes);
             }
