@@ -44,7 +44,7 @@ fn the_quickstarts_fixes_pass_and_its_bugs_fail() {
 fn the_quickstart_runs_on_any_model_and_holds_out_whole_functions() {
     let project = Project::new();
     let mut runner = project
-        .runner("run --out run --set model.name=./model --set sft.max_steps=1 --set grpo.max_steps=1 --set grpo.max_completion_length=4");
+        .runner("run --out run --set model.name=./model --set sft.max_steps=1 --set grpo.max_steps=1 --set grpo.max_completion_length=4 --set eval.suites.sampled.limit=4");
     runner.0.arg(root().join("experiments/quickstart.toml"));
     runner.ok();
     let ids =

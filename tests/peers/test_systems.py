@@ -21,8 +21,30 @@ def score(tmp_path, experiment, answers):
     ]
 
 
+def tasks_of(*arguments):
+    return [json.loads(line) for line in runner("tasks", *arguments).splitlines()]
+
+
 def test_whipstudios_fixes_are_solved_and_its_bugs_are_not():
-    assert "solved 120/120 0/120 0/120 0/120" in " ".join(runner("check", WHIPSTUDIO).split())
+    assert "solved 200/200 0/200 0/200 0/200" in " ".join(runner("check", WHIPSTUDIO, "--set=check.limit=200").split())
+
+
+def test_whipstudio_pays_less_for_a_repair_that_changes_more(tmp_path):
+    task = next(task for task in tasks_of(WHIPSTUDIO) if task["id"] == "oak-1")
+    answers = [task["fixed_code"], task["fixed_code"].replace("opt", "adam").replace("adamim", "optim")]
+    rows = score(tmp_path, WHIPSTUDIO, [("oak-1", answer) for answer in answers])
+    assert [(row["solved"], row["terms"]["changed_lines"]) for row in rows] == [(True, 2), (True, 6)]
+    assert [row["reward"] for row in rows] == pytest.approx([0.92, 0.76])
+
+
+def test_whipstudio_teaches_the_references_of_at_most_a_tenth_of_its_scripts():
+    tasks = tasks_of(WHIPSTUDIO, "--profile=cpu")
+    trained = {task["script"] for task in tasks if task["split"] == "train"}
+    held_out = {task["script"] for task in tasks if task["split"] == "holdout" and task["source"] == "scripts"}
+    taught = {script for script in trained if script.startswith("w")}
+    assert 0 < 10 * len(taught) <= len(trained)
+    assert len(held_out) >= 100
+    assert not held_out & trained
 
 
 def test_whipstudios_grader_cannot_be_told_the_result(tmp_path):
