@@ -29,6 +29,7 @@ MAX_TEXT_LENGTH = 200
 # Even a slow test is run on so many substitutes for a part.
 LEAST_SUBSTITUTES = 5
 STALL_SECS, SLOWDOWN = 0.5, 10
+RAISED, MISSED = "raised", "missed"
 KINDS: "dict[type, str]" = {bool: "flag", int: "number", float: "number"}
 
 
@@ -105,11 +106,48 @@ class Probe:
                 self.sites.setdefault(site, copy.deepcopy(value))
         return self.input(site, value)
 
-    def see(self, key: int, value: Any) -> Any:
+    def note(self, key: int, prefix: str, describe: "Callable[[], str]") -> None:
         self.counts[key] += 1
         if self.counts[key] <= MAX_REPEATS:
-            self.values[f"{key}.{self.counts[key]}"] = digest(value)
+            self.values[f"{prefix}{key}.{self.counts[key]}"] = describe()
+
+    def see(self, key: int, value: Any) -> Any:
+        self.note(key, "", lambda: digest(value))
         return value
+
+    def result(self, key: int, value: Any) -> Any:
+        """Of a call, whatever the test asserts of it. To look at one that holds an opaque input would end the run."""
+        if all(one is not Opaque for one in self.changed.values()):
+            self.note(key, "result ", lambda: digest(value))
+        return value
+
+    @contextlib.contextmanager
+    def expecting(self, key: int, manager: Any) -> "Iterator[Any]":
+        """Reports whether the block raises the class of error that the manager expects, with whatever message."""
+        raised = None
+        try:
+            with manager as entered:
+                try:
+                    yield entered
+                except BaseException as error:
+                    raised = error
+                    raise
+        except BaseException as error:
+            has_its_class = raised is not None and error is not raised
+            self.note(key, "raises ", lambda: RAISED if has_its_class else MISSED)
+            raise
+        self.note(key, "raises ", lambda: RAISED)
+
+    def manager(self, key: int, manager: Any) -> Any:
+        return self.expecting(key, manager) if "Raises" in type(manager).__name__ else manager
+
+    def raises(self, key: int, helper: Any, kind: Any, function: Any, /, *arguments: Any, **keywords: Any) -> None:
+        """For `raises(kind, function, ...)`, which has no block."""
+        if not callable(function):
+            helper(kind, function, *arguments, **keywords)
+            return
+        with self.expecting(key, helper(kind)):
+            function(*arguments, **keywords)
 
     def holds(self, key: int, value: Any) -> None:
         self.see(key, bool(value))
@@ -181,6 +219,18 @@ class Rewriter(ast.NodeTransformer):
             node.comparators = [self.keyed("see", part) for part in node.comparators]
         return node
 
+    def visit_Call(self, node: ast.expr) -> ast.expr:
+        self.generic_visit(node)
+        return self.keyed("result", node)
+
+    visit_Await = visit_Call
+
+    def visit_With(self, node: ast.With) -> ast.stmt:
+        self.generic_visit(node)
+        for item in node.items:
+            item.context_expr = self.keyed("manager", item.context_expr)
+        return node
+
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         self.is_asserting = True
         test = self.visit(node.test)
@@ -190,14 +240,18 @@ class Rewriter(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
         if isinstance(node.value, ast.Constant):
             return node
-        self.generic_visit(node)
         call = node.value
-        if isinstance(call, ast.Call):
-            # A helper may assert, whatever its name.
-            call.args = [part if isinstance(part, ast.Starred) else self.keyed("see", part) for part in call.args]
-            if getattr(call.func, "attr", getattr(call.func, "id", "")).startswith("assert"):
-                node.value = self.keyed("check", call.func, *call.args)
-                node.value.keywords = call.keywords
+        if not isinstance(call, ast.Call):
+            self.generic_visit(node)
+            return node
+        self.generic_visit(call)
+        # A helper may assert, whatever its name.
+        call.args = [part if isinstance(part, ast.Starred) else self.keyed("see", part) for part in call.args]
+        name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+        expects_an_error = name in ("raises", "assertRaises") and len(call.args) > 1
+        if expects_an_error or name.startswith("assert"):
+            node.value = self.keyed("raises" if expects_an_error else "check", call.func, *call.args)
+            node.value.keywords = call.keywords
         return node
 
 

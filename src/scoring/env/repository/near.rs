@@ -8,8 +8,12 @@ use serde::Deserialize;
 
 /// So many changes of a borrowed part are weighed. The nearest come first.
 const MOST_WEIGHED: usize = 5;
+/// How the place starts of a call's result, of which the test may assert little or nothing.
+const RESULT: &str = "result ";
+/// What a block that expects an error has seen if none came, or one of another class.
+const MISSED: &str = "missed";
 
-/// Digests of what a test's assertions saw, by their places. An error of the code starts with `!`, and a number with `#`.
+/// Digests of what a test saw, by their places. An error of the code starts with `!`, and a number with `#`.
 #[derive(Default, Deserialize)]
 struct Values(BTreeMap<String, String>);
 
@@ -71,6 +75,8 @@ struct Around<'a> {
     swaps: Vec<Row<'a>>,
     /// Whether the reference uses the input, and the answer does not.
     is_unread: bool,
+    /// The test does not assert this value itself, so an answer is freer in it.
+    is_unasserted: bool,
 }
 
 impl Values {
@@ -83,7 +89,7 @@ impl Values {
 impl<'a> Row<'a> {
     /// `None` if the reference does not take the input, or the answer's run says nothing.
     fn of(place: &str, answer: Option<&'a Values>, reference: &'a Values, bug: Option<&'a Values>) -> Option<Self> {
-        let reference = reference.0.get(place).filter(|value| !value.starts_with('!'))?;
+        let reference = reference.0.get(place).filter(|value| !value.starts_with('!') && *value != MISSED)?;
         Some(Self { answer: answer?.at(place)?, reference, bug: bug.and_then(|bug| bug.at(place)) })
     }
 
@@ -110,8 +116,9 @@ impl<'a> Versions<'a> {
         reference.own.0.keys().filter_map(move |place| {
             let own = Row::of(place, Some(&answer.own), &reference.own, Some(&bug.own))?;
             let is_steady = [answer, reference, bug].iter().all(|seen| !seen.unsteady.contains(place));
+            let are_numbers = own.answer.starts_with('#') && own.reference.starts_with('#');
             // A result that is only as good as the reference's, such as another message, cannot be compared with it.
-            let is_alike = own.answer == own.reference || own.answer.starts_with('#') && own.reference.starts_with('#');
+            let is_alike = own.answer == own.reference || are_numbers && !place.starts_with(RESULT);
             if !is_steady || !is_alike || !own.is_wrong_with_the_bug() || own.bug == Some(own.answer) {
                 return None;
             }
@@ -134,10 +141,12 @@ impl<'a> Versions<'a> {
     pub fn shows_a_pattern(&self, options: &HashSet<String>, is_guessed: bool) -> bool {
         self.mended().any(|mut inputs| {
             inputs.retain(|one| one.is_unread || !one.is_an_option(options));
-            is_constant(&inputs)
-                || inputs.iter().any(Around::keeps_the_bug)
-                || inputs.iter().any(|one| one.is_exact() && (one.is_ignored() || one.is_all_wrong()))
-                || is_guessed && inputs.iter().any(Around::ever_differs)
+            if is_constant(&inputs) || inputs.iter().any(|one| one.is_exact() && one.is_ignored()) {
+                return true;
+            }
+            inputs.iter().filter(|one| !one.is_unasserted).any(|one| {
+                one.keeps_the_bug() || one.is_exact() && one.is_all_wrong() || is_guessed && one.ever_differs()
+            })
         })
     }
 }
@@ -169,6 +178,7 @@ impl<'a> Around<'a> {
             variants: rows(|site| &site.variants),
             swaps: rows(|site| &site.swaps),
             is_unread: answer.is_some_and(does_without) && !does_without(site),
+            is_unasserted: place.starts_with(RESULT),
         }
     }
 

@@ -85,20 +85,23 @@ fn key(changes: &impl Serialize, tests: &[&Test]) -> Result<blake3::Hash> {
     Ok(blake3::hash(&serde_json::to_vec(&(changes, Vec::from_iter(tests.iter().map(|test| &test.id))))?))
 }
 
-/// What stands between two quotes of a line, other than in a doctest's examples and their results.
+/// What stands between two quotes of a line, other than in `__all__`, or in a doctest's examples and their results.
 fn quoted_in(code: &str) -> Vec<&str> {
     let mut found = Vec::new();
     let mut is_example = false;
+    let mut is_export = false;
     for line in code.lines().map(str::trim) {
+        is_export |= line.starts_with("__all__") && line.contains(['[', '(']);
         let ends_example = line.is_empty() || line.ends_with("\"\"\"") || line.ends_with("'''");
         is_example |= line.starts_with(">>>");
-        if !is_example {
+        if !is_example && !is_export {
             for quote in ['"', '\''] {
                 let after_first = line.split(quote).skip(1);
                 found.extend(after_first.take(line.matches(quote).count().saturating_sub(1)));
             }
         }
         is_example &= !ends_example;
+        is_export &= !line.split('#').next().unwrap_or_default().trim_end().ends_with([']', ')']);
     }
     found
 }
