@@ -8,11 +8,13 @@ use regex::Regex;
 use super::abridged;
 use super::checks::{Helpers, changes_examples, supports_tests};
 use super::edit::{Edit, Splice, matches, spliced};
-use super::merge::{appended, joined, merged};
+use super::kinds::unplaced;
+use super::merge::merged;
 use super::methods::under_their_class;
 use super::names::{defines, home, home_of_nested, remainder, subjects};
 use super::outline::{function, owner_and_name, words};
 use super::patch::{Action, FilePatch, Hunk};
+use super::program::{appended, joined};
 use super::rewrite::is_same_code;
 use super::{Codebase, Survey, Workspace};
 
@@ -25,6 +27,15 @@ pub struct Editor<'a> {
     pub helpers: &'a Helpers,
     /// The episode's first workspace. Whatever holds its bug may be edited.
     pub start: &'a Workspace,
+}
+
+/// The parts of an answer that were not made, although the rest was.
+#[derive(Default)]
+pub struct PassedOver {
+    /// Those that are not source.
+    pub files: BTreeSet<String>,
+    /// The first line of each statement of plain code that found no place.
+    pub statements: Vec<String>,
 }
 
 enum Refused {
@@ -43,14 +54,13 @@ impl From<String> for Refused {
 struct Draft<'a> {
     editor: &'a Editor<'a>,
     workspace: Workspace,
-    passed_over: BTreeSet<String>,
+    passed_over: PassedOver,
 }
 
 impl Editor<'_> {
-    /// Makes all the edits, or none. Returns the files whose edits were passed over, since they are not source. The error
-    /// is for the model to read.
-    pub fn apply(&self, workspace: &mut Workspace, edits: &[Edit]) -> Result<BTreeSet<String>, String> {
-        let mut draft = Draft { editor: self, workspace: workspace.clone(), passed_over: BTreeSet::new() };
+    /// Makes all the edits, or none. The error is for the model to read.
+    pub fn apply(&self, workspace: &mut Workspace, edits: &[Edit]) -> Result<PassedOver, String> {
+        let mut draft = Draft { editor: self, workspace: workspace.clone(), passed_over: PassedOver::default() };
         let mut problem = None;
         let mut tests = None;
         for (index, edit) in edits.iter().enumerate() {
@@ -153,7 +163,7 @@ impl Draft<'_> {
             return Err(Refused::Tests(path.to_owned()));
         }
         if !self.editor.may_edit(path) {
-            self.passed_over.insert(path.to_owned());
+            self.passed_over.files.insert(path.to_owned());
         } else if self.text(path).is_none() && self.editor.codebase.files.contains_key(path) {
             return Err(format!("the encoding of {path} is unknown").into());
         }
@@ -188,7 +198,12 @@ impl Draft<'_> {
                 made => made,
             },
             Edit::Code { name, blocks } => {
-                self.merge(name.as_deref(), &joined(blocks, self.workspace.function.as_deref()))
+                let code = joined(blocks, self.workspace.function.as_deref());
+                self.merge(name.as_deref(), &code)?;
+                let texts = Vec::from_iter(self.paths().into_iter().filter_map(|path| self.text(path)));
+                let statements = unplaced(&code, &texts);
+                self.passed_over.statements.extend(statements.into_iter().map(str::to_owned));
+                Ok(())
             }
         }
     }

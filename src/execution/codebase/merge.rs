@@ -2,36 +2,13 @@
 //! the imports, helpers and constants that it uses. Examples and tests are dropped.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::LazyLock;
-
-use regex::Regex;
 
 use super::edit::{Splice, spliced};
 use super::indent::{moved, step_of};
-use super::names::{bound, defines, is_import, nested, subjects, takes_self, with_clauses};
-use super::outline::{Definition, Statement, definitions, outline, owner_and_name, unnumbered, words};
+use super::kinds::{is_stub, of_another_kind};
+use super::names::{bound, defines, free_words, is_import, names_of, nested, subjects, takes_self, with_clauses};
+use super::outline::{Definition, Statement, definitions, indent_of, outline, owner_and_name, unnumbered, words};
 use super::rewrite::{is_same_code, rewritten, role};
-
-/// The words of a statement, less the arguments and the variables of its functions.
-fn free_words<'a>(statement: &Statement, code: &'a str) -> HashSet<&'a str> {
-    static ARGUMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[(,*]\s*(\w+)").expect("a valid pattern"));
-    let mut free = HashSet::from_iter(words(&code[statement.range()]));
-    let lines = Vec::from_iter(statement.walk().into_iter().map(|inner| inner.line(code)));
-    if statement.function_name(code).is_some() && !lines.iter().any(|line| line.starts_with("global ")) {
-        let arguments = ARGUMENT.captures_iter(lines[0]).filter_map(|found| Some(found.get(1)?.as_str()));
-        let arguments = arguments.filter(|name| !name.starts_with(char::is_uppercase));
-        arguments.chain(lines.iter().flat_map(|line| bound(line))).for_each(|name| _ = free.remove(name));
-    }
-    free
-}
-
-/// Such as `...` in place of a body that the answer does not repeat.
-fn is_stub(statement: &Statement, code: &str) -> bool {
-    let on_its_line = code[statement.colon.unwrap_or(statement.head.end)..statement.head.end].trim();
-    let lines = statement.body.iter().filter(|inner| !inner.is_string(code)).map(|inner| inner.line(code));
-    let mut lines = lines.chain([on_its_line]);
-    lines.all(|line| ["", "...", "pass"].contains(&line.split('#').next().unwrap_or_default().trim()))
-}
 
 struct Merge<'a> {
     text: &'a str,
@@ -42,6 +19,8 @@ struct Merge<'a> {
     step: &'a str,
     /// By the start of what they replace, so that a later version takes the place of an earlier one.
     replaced: BTreeMap<usize, Splice>,
+    /// The same for definitions that are now of another kind.
+    changed_kinds: BTreeMap<usize, Splice>,
     added: Vec<Splice>,
     /// The words of all that was taken.
     used: HashSet<&'a str>,
@@ -58,53 +37,38 @@ pub fn merged(text: &str, code: &str, focus: Option<&str>) -> Option<String> {
         known: definitions(text),
         step: step_of(text),
         replaced: BTreeMap::new(),
+        changed_kinds: BTreeMap::new(),
         added: Vec::new(),
         used: HashSet::new(),
         is_related: false,
     };
     let top = outline(text);
     let mut others = Vec::new();
-    for statement in with_clauses(outline(code), code) {
-        if !merge.take_definition(&statement) && !merge.take_assignment(&statement, &top) {
-            merge.take_conditional(&statement);
-            others.push(statement);
+    let statements = with_clauses(outline(code), code);
+    let (owner, focused) = owner_and_name(focus.unwrap_or_default());
+    for statement in &statements {
+        let is_focused_method = !owner.is_empty() && statement.function_name(code) == Some(focused);
+        if !is_focused_method && merge.take_another_kind(statement, &statements, &top) {
+            continue;
         }
+        if !merge.take_definition(statement) && !merge.take_assignment(statement, &top) {
+            merge.take_conditional(statement);
+            others.push(statement.clone());
+        }
+    }
+    // The answer may also quote the old definition, or some of its members.
+    for (start, (range, new)) in std::mem::take(&mut merge.changed_kinds) {
+        merge.replaced.retain(|at, _| !range.contains(at));
+        merge.added.retain(|(at, added)| {
+            let is_deeper = indent_of(added.trim_start_matches('\n')).len() > indent_of(&new).len();
+            let is_its_last = at.start == range.end && is_deeper;
+            !(range.start < at.start && at.start < range.end || is_its_last)
+        });
+        merge.replaced.insert(start, (range, new));
     }
     merge.add_what_is_used(others, &top);
     let splices = merge.added.into_iter().chain(merge.replaced.into_values());
     merge.is_related.then(|| spliced(text, splices.collect()))
-}
-
-/// The blocks as one program, with none indented. A `main` that only shows how to use the task's function is left out.
-pub fn joined(blocks: &[String], focus: Option<&str>) -> String {
-    let unindented = |code: &String| {
-        let indent = outline(code).first().map_or("", |first| first.indent(code));
-        moved(code, indent, "", step_of(code))
-    };
-    let code = String::from_iter(blocks.iter().map(unindented));
-    let (_, focused) = owner_and_name(focus.unwrap_or("main"));
-    let is_example = |one: &Statement| {
-        one.function_name(&code) == Some("main") && words(&code[one.range()]).any(|word| word == focused)
-    };
-    let examples =
-        outline(&code).into_iter().filter(|one| focused != "main" && code.contains("__main__") && is_example(one));
-    spliced(&code, examples.map(|one| (one.range(), String::new())).collect())
-}
-
-/// The file with the code's top-level statements at its end, less its examples, its tests and what the file has.
-pub fn appended(text: &str, code: &str) -> String {
-    let present = HashSet::<&str>::from_iter(outline(text).iter().flat_map(|one| Merge::names_of(one, text)));
-    let statements = with_clauses(outline(code), code);
-    let is_definition = |one: &Statement| one.function_name(code).or(one.class_name(code)).is_some();
-    let is_kept = |one: &&Statement| {
-        let names = Merge::names_of(one, code);
-        let is_used =
-            |name: &&str| statements.iter().any(|other| is_definition(other) && free_words(other, code).contains(name));
-        let is_wanted = is_definition(one) || names.iter().any(is_used) || !statements.iter().any(is_definition);
-        is_wanted && names.iter().any(|name| !present.contains(name) && !name.starts_with("test_"))
-    };
-    let placed = |one: &Statement| format!("\n\n{}", moved(&code[one.range()], one.indent(code), "", step_of(text)));
-    spliced(text, vec![(text.len()..text.len(), statements.iter().filter(is_kept).map(placed).collect())])
 }
 
 impl<'a> Merge<'a> {
@@ -162,6 +126,18 @@ impl<'a> Merge<'a> {
         }
     }
 
+    /// Returns whether the block defines the statement's name as another kind of thing, which it then replaces whole.
+    fn take_another_kind(&mut self, statement: &Statement, siblings: &[Statement], block: &[Statement]) -> bool {
+        let namesakes = of_another_kind(statement, siblings, self.code, block, self.text);
+        let Some((last, earlier)) = namesakes.split_last() else { return false };
+        let new = moved(&self.code[statement.range()], statement.indent(self.code), last.indent(self.text), self.step);
+        self.changed_kinds.extend(earlier.iter().map(|old| (old.head.start, (old.range(), String::new()))));
+        self.changed_kinds.insert(last.head.start, (last.range(), new));
+        self.used.extend(free_words(statement, self.code));
+        self.is_related = true;
+        true
+    }
+
     /// Returns whether the statement is a function or a class that has its place in the file.
     fn take_definition(&mut self, statement: &Statement) -> bool {
         if let Some(name) = statement.function_name(self.code) {
@@ -212,6 +188,9 @@ impl<'a> Merge<'a> {
             self.replace(start..class.head.end, head, statement.indent(self.code), class.indent(self.text));
         }
         for member in &statement.body {
+            if self.take_another_kind(member, &statement.body, &class.body) {
+                continue;
+            }
             if let Some(method) = member.function_name(self.code) {
                 self.take_function(member, &format!("{name}.{method}"));
             } else if let Some(inner) = member.class_name(self.code) {
@@ -301,20 +280,9 @@ impl<'a> Merge<'a> {
         self.is_related |= self.focus.is_none_or(|focus| owner_and_name(focus).0 == owner);
     }
 
-    fn names_of(statement: &Statement, code: &'a str) -> Vec<&'a str> {
-        match statement.function_name(code).or(statement.class_name(code)) {
-            Some(name) => vec![name],
-            None if statement.line(code).contains("__name__ ==") || statement.line(code).starts_with("for ") => vec![],
-            None => {
-                let inner = statement.body.iter().flat_map(|inner| Self::names_of(inner, code));
-                bound(statement.line(code)).into_iter().chain(inner).collect()
-            }
-        }
-    }
-
     /// Adds those of the new top-level statements that the code which was taken needs, directly or not.
     fn add_what_is_used(&mut self, mut others: Vec<Statement>, top: &[Statement]) {
-        let present = HashSet::<&str>::from_iter(top.iter().flat_map(|one| Self::names_of(one, self.text)));
+        let present = HashSet::<&str>::from_iter(top.iter().flat_map(|one| names_of(one, self.text)));
         let mut wanted = Vec::new();
         loop {
             let is_wanted = |one: &mut Statement| {
@@ -325,7 +293,7 @@ impl<'a> Merge<'a> {
                     && line.contains('.')
                     && self.used.contains(words(line).last().unwrap_or_default());
                 (is_blanket || is_submodule) && !self.text.contains(line)
-                    || Self::names_of(one, self.code).iter().any(is_missing)
+                    || names_of(one, self.code).iter().any(is_missing)
             };
             let Some(statement) = others.extract_if(.., is_wanted).next() else { break };
             self.used.extend(free_words(&statement, self.code));
@@ -339,7 +307,7 @@ impl<'a> Merge<'a> {
         let is_opening = |one: &&Statement| one.is_string(self.text) || is_import(one.line(self.text));
         let opening = top[..first].iter().take_while(is_opening).last();
         let start = top.iter().find(|one| !one.is_string(self.text)).map_or(0, |one| one.range().start);
-        let later = HashSet::<&str>::from_iter(top[first..].iter().flat_map(|one| Self::names_of(one, self.text)));
+        let later = HashSet::<&str>::from_iter(top[first..].iter().flat_map(|one| names_of(one, self.text)));
         let mut splices = Vec::new();
         for statement in wanted {
             let line = statement.line(self.code);
@@ -414,12 +382,6 @@ mod tests {
         let new = merged(text, code, None).unwrap();
         let places = ["N = 2", "def old", "def new", "also = new", "former = old"].map(|part| new.find(part).unwrap());
         assert!(places.is_sorted(), "{new}");
-    }
-
-    #[test]
-    fn a_new_definition_goes_to_the_end_with_what_it_uses() {
-        let code = "import os\nimport re\ndef new(x):\n  return re.escape(x)\nshown = new('a')\ndef test_new(): pass\n";
-        assert_eq!(appended("import os\n", code), "import os\n\n\nimport re\n\n\ndef new(x):\n  return re.escape(x)\n");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The names that Python code defines, and the file that is the home of each.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -21,6 +22,31 @@ pub fn bound(line: &str) -> Vec<&str> {
     }
     let targets = PATTERNS[1].captures(line).and_then(|found| found.get(1).or(found.get(2)));
     targets.map_or_else(Vec::new, |targets| words(targets.as_str()).collect())
+}
+
+/// The words of a statement, less the arguments and the variables of its functions.
+pub fn free_words<'a>(statement: &Statement, code: &'a str) -> HashSet<&'a str> {
+    static ARGUMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[(,*]\s*(\w+)").expect("a valid pattern"));
+    let mut free = HashSet::from_iter(words(&code[statement.range()]));
+    let lines = Vec::from_iter(statement.walk().into_iter().map(|inner| inner.line(code)));
+    if statement.function_name(code).is_some() && !lines.iter().any(|line| line.starts_with("global ")) {
+        let arguments = ARGUMENT.captures_iter(lines[0]).filter_map(|found| Some(found.get(1)?.as_str()));
+        let arguments = arguments.filter(|name| !name.starts_with(char::is_uppercase));
+        arguments.chain(lines.iter().flat_map(|line| bound(line))).for_each(|name| _ = free.remove(name));
+    }
+    free
+}
+
+/// The names that a statement gives to its block, also under an `if` or a `try`.
+pub fn names_of<'a>(statement: &Statement, code: &'a str) -> Vec<&'a str> {
+    match statement.function_name(code).or(statement.class_name(code)) {
+        Some(name) => vec![name],
+        None if statement.line(code).contains("__name__ ==") || statement.line(code).starts_with("for ") => vec![],
+        None => {
+            let inner = statement.body.iter().flat_map(|inner| names_of(inner, code));
+            bound(statement.line(code)).into_iter().chain(inner).collect()
+        }
+    }
 }
 
 pub fn is_import(line: &str) -> bool {

@@ -55,7 +55,7 @@ pub fn call(tool: BuiltinTool, mut arguments: Fields, opened: &mut Opened) -> Re
         Ok(Request::Search { text }) => Ok(search(opened, &text)),
         Ok(Request::Edit { path, old, new }) => {
             match opened.apply(&[Edit::Replace { path: path.clone(), search: old, replace: new }]) {
-                Ok(passed_over) if passed_over.is_empty() => Ok(format!("Edited {path}.")),
+                Ok(passed_over) if passed_over.files.is_empty() => Ok(format!("Edited {path}.")),
                 Ok(_) => Err(format!("nothing was changed: {path} is not Python source of the project")),
                 Err(error) => Err(error),
             }

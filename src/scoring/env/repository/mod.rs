@@ -24,9 +24,13 @@ use crate::base::excerpt::excerpt;
 use crate::base::template::Template;
 use crate::base::value::{Data, fields_of};
 use crate::config::{self, Compiler, Sees};
-use crate::execution::codebase::{Codebase, Workspace, history, outline, patch};
+use crate::execution::codebase::{Codebase, PassedOver, Workspace, history, outline, patch};
 use crate::execution::services::Services;
 use crate::tasks::Task;
+
+/// Of those that found no place, in feedback.
+const MAX_NAMED_STATEMENTS: usize = 3;
+const MAX_STATEMENT_CHARS: usize = 80;
 
 /// The `bug_type` of a task from a project's history, which is never trained on.
 pub const REAL_FIX: &str = "real_fix";
@@ -237,12 +241,7 @@ impl RepositoryEnv {
             Report::saying("the answer has no edit".into())
         };
         let remark = match made {
-            Ok(paths) if paths.is_empty() => None,
-            Ok(paths) => Some(format!(
-                "only source may be edited, so {} stayed as it was; {}",
-                quoted_list(paths),
-                report.feedback
-            )),
+            Ok(passed_over) => remark_on(&passed_over).map(|remark| format!("{remark}; {}", report.feedback)),
             Err(error) => Some(error),
         };
         if let Some(remark) = remark
@@ -275,4 +274,16 @@ fn checked_out(whole: &Arc<Codebase>, revision: &Revision) -> Result<Arc<Codebas
         codebase = codebase.with(&changes).into();
     }
     Ok(codebase)
+}
+
+fn remark_on(PassedOver { files, statements }: &PassedOver) -> Option<String> {
+    let mut remarks = Vec::new();
+    if !files.is_empty() {
+        remarks.push(format!("only source may be edited, so {} stayed as it was", quoted_list(files)));
+    }
+    if !statements.is_empty() {
+        let lines = statements.iter().take(MAX_NAMED_STATEMENTS).map(|line| excerpt(line, MAX_STATEMENT_CHARS));
+        remarks.push(format!("plain code has no place for {}, which needs a block or a diff", quoted_list(lines)));
+    }
+    (!remarks.is_empty()).then(|| remarks.join("; "))
 }

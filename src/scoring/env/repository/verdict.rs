@@ -9,7 +9,9 @@ use serde::Serialize;
 use super::project::{Author, Project};
 use super::special_case::Trial;
 use crate::base::excerpt::excerpt;
-use crate::execution::codebase::{Changes, Codebase, Edit, Editor, Test, Workspace, outline, with_examples_of};
+use crate::execution::codebase::{
+    Changes, Codebase, Edit, Editor, PassedOver, Test, Workspace, outline, with_examples_of,
+};
 use crate::execution::sandbox::{Cheat, Failure};
 use crate::scoring::env::{MAX_FEEDBACK_CHARS, MAX_NAMED_TESTS};
 
@@ -108,7 +110,7 @@ impl Opened {
     }
 
     /// See [`Editor::apply`].
-    pub fn apply(&mut self, edits: &[Edit]) -> Result<BTreeSet<String>, String> {
+    pub fn apply(&mut self, edits: &[Edit]) -> Result<PassedOver, String> {
         let Project { codebase, survey, helpers, .. } = &*self.project;
         Editor { codebase, survey, helpers, start: &self.start }.apply(&mut self.workspace, edits)
     }
