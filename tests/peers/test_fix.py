@@ -217,6 +217,28 @@ def test_a_full_disk_leaves_every_file_as_it_was(tmp_path):
     assert re.search("cannot write calc/util.py: No space .* no file was changed", done.stderr)
 
 
+def test_a_bug_that_fails_many_tests_leaves_a_suspect_for_another(tmp_path):
+    steps = "".join(f"def double_{index}(x):\n    return x\n\n\n" for index in range(4))
+    core = f"{steps}def double(x):\n    return double_0(double_1(double_2(double_3(x)))) + 2\n"
+    core += "\n\ndef other(x):\n    return x - 1\n"
+    tests = "import pytest\nfrom calc import core\n@pytest.mark.parametrize('x', range(3, 60))\n"
+    tests += "def test_double(x):\n    assert core.double(x) == x * 2\n"
+    tests += "def test_next():\n    assert getattr(core, 'ot' + 'her')(1) == 2\n"
+    prepare(tmp_path, {**FILES, CORE: core, "tests/test_core.py": tests}, ["I give up."])
+    words = fix(tmp_path, "--functions=2", "--turns=1")[2]
+    assert "`other`" in re.search("the suspects are (.*)", words)[1]
+
+
+def test_an_answer_may_repeat_the_repair_that_another_prompt_has_led_to(tmp_path):
+    files = {**FILES, "calc/more.py": "def half(x):\n    return x - 2\n"}
+    files["tests/test_more.py"] = "from calc.more import half\ndef test():\n    assert half(10) == 5\n"
+    first = block("+ 2", "* 2", CORE)
+    prepare(tmp_path, files, [first, first + block("- 2", "/ 2", "calc/more.py")])
+    # Each prompt shows one function, so the second answer changes a line that its own prompt lacks.
+    status, diff, words = fix(tmp_path, "--set=prompt.text={{ task.excerpt }}<ask>", "--turns=1", "--samples", "16")
+    assert status == 0 and b"+    return x * 2" in diff and b"+    return x / 2" in diff, words
+
+
 def test_lines_that_the_model_was_not_shown_are_not_lost(tmp_path):
     unrelated = "def report(x):\n    print('audit', x)\n    return x\n"
     answer = "```python\ndef double(x):\n    return x * 2\n\n\ndef report(x):\n    return x\n```"

@@ -162,7 +162,8 @@ impl<'a> Attempts<'a> {
     /// Adds the repair to the others if it mends `tests`, or at least one test, and harms nothing.
     fn take(&mut self, repair: &Changes, seen: &str, tests: &[String]) -> Result<Option<Flaw>> {
         let project = self.project;
-        if let Some(flaw) = project.unseen_loss(repair, seen) {
+        // What it shares with the repairs so far was checked against the prompts that gave those.
+        if let Some(flaw) = project.unseen_loss(&since(project.codebase, repair, &self.changes), seen) {
             return Ok(Some(flaw));
         }
         let Some(both) = merge(project.codebase, &self.changes, &project.with_hard_links(repair)) else {

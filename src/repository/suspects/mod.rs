@@ -29,6 +29,8 @@ const BROAD_CHARS: usize = 32_000;
 const MOST_FAILING: usize = 24;
 const MOST_NEIGHBOURS: usize = 150;
 const MOST_OTHERS: usize = 50;
+/// Failing tests are ranked for in at most so many groups.
+const MOST_GROUPS: usize = 4;
 /// A failing test that takes longer is taken to hang, and the lines that it has run by then count.
 const FAILING_LIMIT: Duration = Duration::from_secs(10);
 /// A name that more places define says too little about what is called.
@@ -70,6 +72,8 @@ pub struct Findings<'a> {
     /// What each of those tests ran, and what ran on import.
     lines: Vec<Lines>,
     on_import: Lines,
+    passing: Vec<Lines>,
+    test_terms: Frequencies,
     /// In the order of the project's pieces.
     scores: Vec<Score>,
 }
@@ -78,6 +82,15 @@ pub struct Findings<'a> {
 fn spread<'t>(tests: &[&'t str], most: usize) -> Vec<&'t str> {
     let count = most.min(tests.len());
     (0..count).map(|index| tests[index * tests.len() / count]).collect()
+}
+
+/// At most `most`, in their order. The many cases of one test crowd out no other test.
+fn varied<'t>(tests: &[&'t str], most: usize) -> Vec<&'t str> {
+    let mut names = HashSet::new();
+    let (firsts, others): (Vec<&str>, Vec<&str>) = tests.iter().partition(|id| names.insert(id.split('[').next()));
+    let mut chosen = spread(&firsts, most);
+    chosen.extend(spread(&others, most - chosen.len()));
+    tests.iter().copied().filter(|id| chosen.contains(id)).collect()
 }
 
 fn message_of(run: &TestRun, id: &str) -> String {
@@ -133,7 +146,7 @@ impl<'a> Reader<'a> {
             let request = TestRequest { tests: Some(tests), lines: true, limit, ..TestRequest::default() };
             self.sandbox.run_tests(self.codebase, changes, request)
         };
-        let failing = spread(failing, MOST_FAILING);
+        let failing = varied(failing, MOST_FAILING);
         let failed = run(&failing, TestLimit::Each(FAILING_LIMIT))?;
         let symptoms = Vec::from_iter(failing.iter().map(|id| project.symptom(&failed, id)));
         let lines_of = |id: &&str| failed.results.get(*id).map(|result| result.lines.clone()).unwrap_or_default();
@@ -149,9 +162,9 @@ impl<'a> Reader<'a> {
             let tests = definitions(text).into_iter().filter(|one| !one.is_class);
             tests.for_each(|test| test_terms.add(&terms(&text[test.statement.range()])));
         }
-        let evidence = Evidence { symptoms: &symptoms, failing: &lines, passing: &passing, test_terms };
+        let evidence = Evidence { symptoms: &symptoms, failing: &lines, passing: &passing, test_terms: &test_terms };
         let scores = scores(&project.pieces(), &evidence);
-        Ok(Findings { project, symptoms, lines, on_import: failed.lines_on_import, scores })
+        Ok(Findings { project, symptoms, lines, on_import: failed.lines_on_import, passing, test_terms, scores })
     }
 }
 
@@ -233,17 +246,43 @@ impl Faulty<'_> {
 }
 
 impl Findings<'_> {
-    fn ranked(&self, by: fn(&Score) -> f64) -> Vec<(&Piece, &Score)> {
-        let mut ranked = Vec::from_iter(self.project.pieces().into_iter().zip(&self.scores));
-        ranked.sort_by(|one, other| by(other.1).total_cmp(&by(one.1)));
+    fn ranked(&self, scores: &[Score], by: fn(&Score) -> f64) -> Vec<(&Piece, Score)> {
+        let mut ranked = Vec::from_iter(self.project.pieces().into_iter().zip(scores.iter().copied()));
+        ranked.sort_by(|one, other| by(&other.1).total_cmp(&by(&one.1)));
         ranked
     }
 
-    /// Of the code that the failing tests run, and the constants that it names, with the functions that compute those.
+    /// The failing tests that do not depend on the first suspect may have a bug of their own, so the code is ranked again for
+    /// those alone, and so on. The rankings take turns.
     pub fn suspects(&self, most: usize) -> Vec<Suspect> {
+        let mut rankings = Vec::new();
+        let mut left = Vec::from_iter(self.symptoms.iter().zip(&self.lines));
+        while !left.is_empty() && rankings.len() < MOST_GROUPS {
+            let (symptoms, failing): (Vec<_>, Vec<_>) =
+                left.iter().map(|(symptom, lines)| (Symptom::clone(symptom), Lines::clone(lines))).unzip();
+            let evidence = Evidence {
+                symptoms: &symptoms,
+                failing: &failing,
+                passing: &self.passing,
+                test_terms: &self.test_terms,
+            };
+            let ranking = self.suspects_by(&scores(&self.project.pieces(), &evidence), most);
+            let Some(first) = ranking.first() else { break };
+            left.retain(|(symptom, _)| !first.tests.contains(&symptom.id));
+            rankings.push(ranking);
+        }
+        let mut all = Vec::from_iter(rankings.into_iter().flat_map(|ranking| ranking.into_iter().enumerate()));
+        all.sort_by_key(|(rank, _)| *rank);
+        let mut places = HashSet::new();
+        all.retain(|(_, one)| places.insert((one.path.clone(), one.name.clone())));
+        all.into_iter().map(|(_, suspect)| suspect).take(most).collect()
+    }
+
+    /// Of the code that the failing tests run, and the constants that it names, with the functions that compute those.
+    fn suspects_by(&self, scores: &[Score], most: usize) -> Vec<Suspect> {
         let mut suspects = Vec::new();
         let mut places = HashSet::new();
-        for (piece, score) in self.ranked(|score| score.suspicion) {
+        for (piece, score) in self.ranked(scores, |score| score.suspicion) {
             let is_loaded = piece.kind == Kind::Statements || has_run(&self.on_import, piece);
             let is_helper =
                 supports_tests(&piece.path) || self.project.reader.helpers.contains(&piece.path, &piece.name);
@@ -285,7 +324,7 @@ impl Findings<'_> {
         let shown = self.shown(|_| true);
         let mut listing = Listing::default();
         shown.list(&mut listing);
-        let ranked = self.ranked(|score| score.worth).into_iter().filter(|(_, score)| score.worth > 0.0);
+        let ranked = self.ranked(&self.scores, |score| score.worth).into_iter().filter(|(_, score)| score.worth > 0.0);
         listing.fill(ranked.map(|(piece, _)| piece), BROAD_CHARS);
         fields_of(&serde_json::json!({"initial_error": shown.message, "context": listing.items}))
     }

@@ -38,7 +38,7 @@ pub struct Evidence<'a> {
     pub failing: &'a [Lines],
     pub passing: &'a [Lines],
     /// Of the tests in the failing ones' files. A term that all of them have says little.
-    pub test_terms: Frequencies,
+    pub test_terms: &'a Frequencies,
 }
 
 #[derive(Clone, Copy, Default)]

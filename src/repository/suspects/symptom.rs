@@ -17,6 +17,7 @@ const MOST_ERROR_CHARS: usize = 500;
 const SHOWN_MESSAGE_CHARS: usize = 200;
 const MOST_FRAMES: usize = 6;
 
+#[derive(Clone)]
 pub struct Symptom {
     pub id: String,
     pub message: String,
