@@ -74,8 +74,8 @@ fn a_long_run_also_samples_and_says_what_kind_of_gain_it_made() {
 fn a_run_says_when_its_signal_is_running_out() {
     let project = Project::new();
     project.extend(
-        "reward = { terms.size.value = 'answer.text | length < 3', solved_when = 'reward == 1' }\n\
-         grpo = { max_steps = 60, prompts_per_step = 4, max_completion_length = 3, learning_rate = 5e-3 }",
+        "reward = { terms.size.value = 'answer.text < \"a\"', solved_when = 'reward == 1' }\n\
+         grpo = { max_steps = 150, prompts_per_step = 4, max_completion_length = 1, learning_rate = 2e-2 }",
     );
     let printed = project.runner("run b.toml --out run").ok();
     assert_contains(&printed.stderr, &["signal is running out", "Add new tasks"]);

@@ -19,7 +19,7 @@ SEEDS = range(20)
 PROMPTS = 2
 GRPO = {"max_steps": 20, "num_generations": 8, "max_completion_length": 8, "learning_rate": 4e-3}
 LAST_STEPS = 5
-# Means that lie this many standard errors apart differ. Equal trainers would do so once in 200 sets of seeds.
+# Equal trainers would lie further apart about once in 400 sets of seeds.
 MOST_ERRORS = 3
 REWARD = """
 def letters(completions, **_):
@@ -58,9 +58,10 @@ def trl_reward(lab, seed):
 
 
 def errors_apart(one, other):
-    """Welch's t."""
-    variance = statistics.variance(one) / len(one) + statistics.variance(other) / len(other)
-    return abs(statistics.mean(one) - statistics.mean(other)) / variance**0.5
+    """Mann and Whitney's U in its standard errors. It goes by ranks, since now and then a seed takes off early."""
+    pairs = len(one) * len(other)
+    wins = sum((a > b) + (a == b) / 2 for a in one for b in other)
+    return abs(wins - pairs / 2) / (pairs * (len(one) + len(other) + 1) / 12) ** 0.5
 
 
 def test_the_final_reward_is_trls_and_a_lower_rate_is_noticed(tmp_path):
@@ -70,5 +71,5 @@ def test_the_final_reward_is_trls_and_a_lower_rate_is_noticed(tmp_path):
     ours = [our_reward(lab, seed) for seed in SEEDS]
     slower = [our_reward(lab, seed, learning_rate=0.6 * GRPO["learning_rate"]) for seed in SEEDS]
     for name, rewards in ("TRL", theirs), ("runner", ours), ("runner at 0.6 of the rate", slower):
-        print(f"{name}: {statistics.mean(rewards):.3f} ± {statistics.stdev(rewards):.3f}")
+        print(f"{name}: median {statistics.median(rewards):.3f}, {errors_apart(rewards, theirs):.1f} from TRL")
     assert errors_apart(ours, theirs) < MOST_ERRORS < errors_apart(slower, theirs)

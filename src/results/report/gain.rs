@@ -64,7 +64,7 @@ impl Changes {
         if pass_at_k.has_fallen() {
             judgement += &format!(" Pass@{k} has fallen, so it no longer finds answers that it used to.");
         } else if pass_at_k.after < pass_at_k.before {
-            judgement += &format!(" Pass@{k} has fallen, which may be the start of a loss of variety.");
+            judgement += &format!(" Pass@{k} has fallen, though not beyond chance.");
         }
         judgement
     }
@@ -90,8 +90,8 @@ mod tests {
         assert_eq!(
             words([1.0, 14.0, -3.0]),
             "the model has become more reliable, but nothing shows that it can do more: greedy 50.0% to 51.0% (could be \
-             chance), sampled pass@1 50.0% to 64.0%, pass@8 50.0% to 47.0% (could be chance). Pass@8 has fallen, which \
-             may be the start of a loss of variety."
+             chance), sampled pass@1 50.0% to 64.0%, pass@8 50.0% to 47.0% (could be chance). Pass@8 has fallen, though \
+             not beyond chance."
         );
         assert!(words([10.0, 14.0, 8.0]).starts_with("the model can do more:"));
         assert!(words([0.0, 14.0, 8.0]).starts_with("the model solves more within 8 tries:"));
