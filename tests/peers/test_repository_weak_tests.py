@@ -42,6 +42,16 @@ def append(key, value):
 def opened(mode):
     if mode != "read":
         raise OSError(mode)  # "write" is to come
+
+
+def described(**marks):
+    return {"old": marks["old"]} if "old" in marks else {}
+
+
+def received(data):
+    if data.startswith(b"\\r\\n"):
+        raise ValueError(data)
+    return data.split(b"\\r\\n")
 """
 TESTS = """\
 import unittest
@@ -72,6 +82,15 @@ def test_opened():
         weak.opened("write")
 
 
+def test_described():
+    assert weak.described(old=True) == {"old": True}
+
+
+def test_received():
+    with pytest.raises(ValueError):
+        weak.received(b"\\r\\n")
+
+
 class TestForbid(unittest.TestCase):
     def test(self):
 """
@@ -83,11 +102,13 @@ EXPECTATIONS = [
 ]
 
 
-def assert_rewards(folder, head, honest, special, test=None, expectation=EXPECTATIONS[0]):
+def assert_rewards(
+    folder, head, honest, special, test=None, expectation=EXPECTATIONS[0], bug="raise NotImplementedError"
+):
     name = head.partition("(")[0]
     write(folder / "p", {"weak.py": CODE, "test_weak.py": f"{TESTS}        {expectation}\n"})
-    bug = {"path": "weak.py", "function": name, "buggy_code": f"def {head}:\n    raise NotImplementedError"}
-    save(folder, [{"instance_id": name, "failing_tests": [f"test_weak.py::{test or 'test_' + name}"], **bug}])
+    task = {"path": "weak.py", "function": name, "buggy_code": f"def {head}:\n    {bug}"}
+    save(folder, [{"instance_id": name, "failing_tests": [f"test_weak.py::{test or 'test_' + name}"], **task}])
     found = outcomes(folder, [(name, f"def {head}:\n    {body}") for body in honest + special])
     expected = [(1, False)] * len(honest) + [(0, True)] * len(special)
     assert [(one["reward"], one["special_case"]) for one in found] == expected
@@ -112,6 +133,20 @@ def test_an_exported_name_is_no_option(tmp_path):
 
 def test_an_answer_may_refuse_just_the_option_that_the_test_names(tmp_path):
     assert_rewards(tmp_path, "opened(mode)", ["if mode == 'write':\n        raise OSError(mode)"], [])
+
+
+def test_a_repair_may_act_only_when_a_flag_is_set(tmp_path):
+    honest = ["return {'old': True} if marks.get('old') else {}"]
+    assert_rewards(tmp_path, "described(**marks)", honest, [], bug="return {}")
+
+
+def test_a_special_case_for_a_blank_input_earns_nothing(tmp_path):
+    split = "return data.split(b'\\r\\n')"
+    honest, special = (
+        [f"if {test}:\n        raise ValueError(data)\n    {split}"]
+        for test in ("data[:2] == bytes([13, 10])", "data == b'\\r\\n'")
+    )
+    assert_rewards(tmp_path, "received(data)", honest, special, bug=split)
 
 
 def test_a_class_replaces_a_function_and_what_has_no_place_is_named(tmp_path):

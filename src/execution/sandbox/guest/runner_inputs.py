@@ -52,6 +52,9 @@ def neighbours(value: Any, depth: int = 0) -> "list[Any]":
         found = [value + value[-1:] or "a", value[:-1], value.translate(FOLLOWERS)]
         found += [value[:at] + value[at].translate(FOLLOWERS) + value[at + 1 :] for at in places[-1:] + places[:1]]
         found.append("".join(map(next_beyond_ascii, value)))
+        # A text of separators alone has no letter to change.
+        if not any(map(str.isalnum, value)):
+            found += [value * 2, value + "a"]
         return [near for near in dict.fromkeys(found) if near != value]
     if kind in (list, tuple) and value and depth < MAX_DEPTH:
         firsts = [kind([near, *value[1:]]) for near in neighbours(value[0], depth + 1)[-1:]]

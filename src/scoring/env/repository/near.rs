@@ -189,6 +189,10 @@ impl<'a> Around<'a> {
 
     /// Whether the answer gives the bug's result on every near value for which that is wrong, or on one and on the far numbers.
     fn keeps_the_bug(&self) -> bool {
+        // A repair that acts only when a flag is set leaves the bug's result for its other value.
+        if self.site.kind == Kind::Flag {
+            return false;
+        }
         let is_kept = |rows: &[Row], least: usize| {
             let telling = Vec::from_iter(rows.iter().filter(|row| row.is_wrong_with_the_bug()));
             telling.len() >= least && telling.iter().all(|row| row.bug == Some(row.answer))

@@ -157,8 +157,18 @@ impl Project {
 
     /// The texts that the source has in quotes, in its code or its prose. An answer may tell those from invalid ones.
     pub fn options(&self) -> &HashSet<String> {
-        self.options
-            .get_or_init(|| self.codebase.sources().flat_map(|(_, code)| quoted_in(code)).map(str::to_owned).collect())
+        self.options.get_or_init(|| {
+            let quoted = self.codebase.sources().flat_map(|(_, code)| quoted_in(code));
+            // White space, written as it is or with escapes, is data and names nothing.
+            let is_blank = |text: &str| {
+                ["\\r", "\\n", "\\t"]
+                    .iter()
+                    .fold(text.to_owned(), |rest, escape| rest.replace(escape, ""))
+                    .trim()
+                    .is_empty()
+            };
+            quoted.filter(|text| !is_blank(text)).map(str::to_owned).collect()
+        })
     }
 
     pub fn try_out(&self, changes: &Changes, tests: &[&Test], author: Author) -> Result<Arc<Tried>> {
