@@ -75,7 +75,7 @@ fn a_run_says_when_its_signal_is_running_out() {
     let project = Project::new();
     project.extend(
         "reward = { terms.size.value = 'answer.text < \"a\"', solved_when = 'reward == 1' }\n\
-         grpo = { max_steps = 150, prompts_per_step = 4, max_completion_length = 1, learning_rate = 2e-2 }",
+         grpo = { max_steps = 150, prompts_per_step = 4, max_completion_length = 1, temperature = 0.3, learning_rate = 1e-3 }",
     );
     let printed = project.runner("run b.toml --out run").ok();
     assert_contains(&printed.stderr, &["signal is running out", "Add new tasks"]);
