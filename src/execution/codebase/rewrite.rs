@@ -1,6 +1,8 @@
 //! A function as an answer gives it, with what the answer may never have been shown: its docstring and its decorators.
+//! It also keeps the type annotations that an answer leaves out.
 
 use super::indent::{moved, step_of};
+use super::lexer::{Kind, Lexer, Syntax};
 use super::outline::{Statement, definitions, indent_of, quoted_lines, words};
 
 /// A function has at most one of these.
@@ -51,10 +53,63 @@ pub fn rewritten(old: &Statement, text: &str, new: &Statement, code: &str) -> St
         kept.retain(|line| !binds(line));
     }
     let decorators = kept.concat() + &String::from_iter(given.into_iter().map(place));
-    let function = place(&code[new.head.start..new.end()]);
+    let function = with_annotations(place(&code[new.head.start..new.end()]), old, text);
     match old.docstring(text) {
         Some(docstring) => decorators + &with_docstring(&function, docstring.line(text), step),
         None => decorators + &function,
+    }
+}
+
+/// The tokens of a `def` up to its colon, apart from type annotations and layout, and whether it has any annotation.
+fn bare_signature(signature: &str) -> (Vec<&str>, bool) {
+    let mut kept = Vec::new();
+    let mut is_annotated = false;
+    let mut depth = 0usize;
+    let mut is_in_annotation = false;
+    let mut is_in_default = false;
+    for token in Lexer::new(Syntax::Python, signature).filter(|token| token.kind != Kind::Comment) {
+        match (token.text, depth) {
+            ("\n", _) => continue,
+            ("-", 0) => return (kept, true),
+            (":", 0) => break,
+            (":", 1) if !is_in_default => {
+                is_in_annotation = true;
+                is_annotated = true;
+            }
+            ("=", 1) => {
+                is_in_annotation = false;
+                is_in_default = true;
+            }
+            ("," | ")", 1) => {
+                is_in_annotation = false;
+                is_in_default = false;
+                // A last comma is layout.
+                kept.pop_if(|last| *last == ",");
+            }
+            _ => {}
+        }
+        match token.text {
+            "(" | "[" | "{" => depth += 1,
+            ")" | "]" | "}" => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if !is_in_annotation {
+            kept.push(token.text);
+        }
+    }
+    (kept, is_annotated)
+}
+
+/// The code of a function, with the signature of `old` if its own is that without the annotations.
+fn with_annotations(code: String, old: &Statement, text: &str) -> String {
+    let own_colon = definitions(&code).first().and_then(|one| one.statement.colon);
+    let Some((own_colon, old_colon)) = own_colon.zip(old.colon) else { return code };
+    let old_signature = &text[old.head.start..old_colon];
+    let (parameters, is_annotated) = bare_signature(old_signature);
+    if is_annotated && bare_signature(&code[..own_colon]) == (parameters, false) {
+        format!("{old_signature}{}", &code[own_colon..])
+    } else {
+        code
     }
 }
 
@@ -77,6 +132,25 @@ pub fn with_docstring(code: &str, literal: &str, step: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn annotations_stay_unless_the_answer_has_its_own_or_other_parameters() {
+        let signature = "def f(\n    a: dict[str, int],  # counts\n    key: 'Key' = lambda x: -x,\n) -> None:";
+        let text = format!("{signature}\n    return 1\n");
+        let cases = [
+            ("def f(a, key=lambda x: -x):", true),
+            ("def f(a, key=lambda x: x):", false),
+            ("def f(a, b, key=lambda x: -x):", false),
+            ("def f(a: list, key=lambda x: -x):", false),
+            ("def f(a, key=lambda x: -x) -> int:", false),
+        ];
+        for (given, stays) in cases {
+            let code = format!("{given}\n    return 2\n");
+            let [old, new] = [&text, &code].map(|text| definitions(text).remove(0).statement);
+            let expected = format!("{}\n    return 2\n", if stays { signature } else { given });
+            assert_eq!(rewritten(&old, &text, &new, &code), expected);
+        }
+    }
 
     #[test]
     fn decorators_stay_unless_the_answer_has_seen_or_replaced_them() {
